@@ -1,0 +1,1 @@
+"""Assembling a model: layers, cache, heads, losses, checkpoints and tokenizers."""

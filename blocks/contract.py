@@ -1,0 +1,85 @@
+"""The torch half of the block contract.
+
+Shapes, here and in every block: B rows, T tokens in this call, S cache entries, W hidden size.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from blockloom.specs import BlockSpec, register_spec
+from blockloom.specs.kinds import RoutedSpec
+
+State = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What one router decided."""
+
+    spec: RoutedSpec
+    logits: Tensor  # [B, T, experts]
+    choices: Tensor  # [B, T, experts per token]
+
+
+@dataclass
+class Record:
+    """The outputs that a caller asked for, each a list that blocks append to; None if nobody asked."""
+
+    attentions: list[Tensor] | None = None  # each [B, heads, T, S]
+    routings: list[Routing] | None = None
+
+
+@dataclass
+class Context:
+    """Where this call's tokens stand. In every row the real tokens come first and the pads last."""
+
+    mask: Tensor  # [B, T], true for real tokens
+    counts: Tensor  # [B], real tokens in each row
+    positions: Tensor  # [B, T]
+    slots: Tensor  # [B, T], the cache entry that each token fills; distinct within a row
+    visible: Tensor  # [B, T], each token reads the cache entries below this
+    in_prompt: Tensor  # [B, T], true for real tokens that the caller gave, false for generated ones
+    head_mask: Tensor | None = None  # [heads], for the layer that is running
+    record: Record = field(default_factory=Record)
+
+
+class Block(nn.Module):
+    """A branch of a residual layer, built as `Block(spec, width, eps)`.
+
+    It is built on the meta device, so whatever it holds besides `Linear` maps gets its values in
+    `reset_parameters`. Its forward has no branch on a tensor's values, so that it compiles to one graph.
+    """
+
+    def __init__(self, spec: Any, width: int, eps: float) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
+        """Map [B, T, W] to the same, advancing in place the `state` that the spec declares. Pads leave it untouched."""
+        raise NotImplementedError
+
+    def take_spout(self, vector: Tensor, state: State) -> None:
+        """Store [B, spout_size] as the first cache entry. Needed only where the spec gives a `spout_size`."""
+        raise NotImplementedError
+
+
+BLOCKS: dict[str, type[Block]] = {}
+
+_B = TypeVar("_B", bound=type[Block])
+
+
+def register_block(spec: type[BlockSpec]) -> Callable[[_B], _B]:
+    """A class decorator that makes the module the implementation of `spec`, and the spec's kind a valid one."""
+
+    def decorate(module: _B) -> _B:
+        BLOCKS[register_spec(spec).model_fields["kind"].default] = module
+        return module
+
+    return decorate
+
+
+def build_block(spec: BlockSpec, width: int, eps: float) -> Block:
+    return BLOCKS[spec.kind](spec, width, eps)

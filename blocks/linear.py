@@ -1,0 +1,101 @@
+"""Weight matrices: dense, stacked by expert, or looked up by row; in floating point or int8."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import ops
+
+_PIECE = 2**20  # weights converted at a time, which bounds the temporary memory
+
+
+class Linear(nn.Module):
+    """`x @ weight.T + bias`. With `experts`, a stack of such maps, of which each token picks its own.
+
+    An int8 `weight` comes with a float32 `scale` for each output. A `precise` map is never quantised, and its
+    input is never rounded for speed. `std` overrides the model's scale of fresh weights.
+    """
+
+    scale: Tensor | None
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        *,
+        experts: int | None = None,
+        precise: bool = False,
+        std: float | None = None,
+    ) -> None:
+        super().__init__()
+        rows = (outputs,) if experts is None else (experts, outputs)
+        self.weight = nn.Parameter(torch.empty(*rows, inputs))
+        self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+        self.register_buffer("scale", None)
+        self.precise, self.std = precise, std
+
+    def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        """[..., inputs] to [..., outputs]; with `choices` [..., k], [..., 1 or k, inputs] to [..., k, outputs].
+
+        A negative choice is skipped, and what it yields is finite but meaningless.
+        """
+        if choices is None:
+            y = ops.linear(x, self.weight, self.precise)
+        else:
+            y = ops.expert_linear(x, self.weight, choices)
+        rows = ... if choices is None else choices.clamp(min=0)
+        if self.scale is not None:
+            y = (y * self.scale[rows]).to(y.dtype)
+        return y if self.bias is None else y + self.bias[rows].to(y.dtype)
+
+    def use_int8(self) -> None:
+        """Swap the weights for int8 ones of the same shape, which `assign` must then fill."""
+        self.weight = nn.Parameter(torch.empty_like(self.weight, dtype=torch.int8), requires_grad=False)
+        self.scale = torch.empty(self.weight.shape[:-1], device=self.weight.device)
+
+    @torch.no_grad()
+    def assign(self, values: Tensor, rows: Any = ...) -> None:
+        """Set `weight[rows]` from floating-point values. `rows` is a basic index of all axes but the last."""
+        weight = self.weight[rows]
+        if self.scale is None:
+            weight.copy_(values)
+            return
+        step = max(1, _PIECE // weight.shape[-1])
+        pieces = (t.split(step) for t in (values.flatten(0, -2), weight.flatten(0, -2), self.scale[rows].view(-1, 1)))
+        for source, target, scale in zip(*pieces, strict=True):
+            source = source.to(target.device, torch.float32)
+            scale.copy_(source.abs().amax(-1, keepdim=True) / 127)
+            target.copy_((source / scale.clamp(min=torch.finfo().tiny)).round_())
+
+    def values(self, rows: Any = ...) -> Tensor:
+        """`weight[rows]` in floating point."""
+        weight = self.weight.detach()[rows]
+        return weight if self.scale is None else weight * self.scale[rows].unsqueeze(-1)
+
+    def draw(self, std: float) -> None:
+        """Fresh weights. They are drawn in float32, so that a seed gives the same model in every dtype."""
+        *stack, outputs, inputs = self.weight.shape
+        step = max(1, _PIECE // inputs)
+        for expert in [(e,) for e in range(stack[0])] if stack else [()]:
+            for start in range(0, outputs, step):
+                piece = torch.empty(min(step, outputs - start), inputs, device=self.weight.device, dtype=torch.float32)
+                self.assign(piece.normal_(std=self.std or std), (*expert, slice(start, start + step)))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.weight.shape)}, {self.weight.dtype}, bias={self.bias is not None}"
+
+
+class Embedding(Linear):
+    """A table of [entries, width]. Called as a linear map, it scores every entry: a tied head."""
+
+    def __init__(self, entries: int, width: int, precise: bool = False) -> None:
+        super().__init__(width, entries, precise=precise)
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        rows = F.embedding(ids, self.weight)
+        return (rows if self.scale is None else rows * self.scale[ids].unsqueeze(-1)).to(dtype)

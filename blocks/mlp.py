@@ -1,0 +1,50 @@
+"""The MLP, alone or as a stack of experts."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from blockloom.specs.kinds import ExtSpec, MLPSpec
+from blockloom.specs.kinds.feed_forward import FeedForwardSpec
+
+from .contract import Block, Context, State, register_block
+from .linear import Linear
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "tanh": torch.tanh,
+}
+
+
+class FeedForward(Block):
+    """`down(act(up(x)))`. When gated, `up` holds the gate's rows and then those that they multiply."""
+
+    def __init__(self, spec: FeedForwardSpec, width: int, eps: float, experts: int | None = None) -> None:
+        super().__init__(spec, width, eps)
+        self.up = Linear(width, spec.intermediate_size * (1 + spec.gated), spec.bias, experts=experts)
+        self.down = Linear(spec.intermediate_size, width, spec.bias, experts=experts)
+
+    def transform(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        activation = ACTIVATIONS[self.spec.activation]
+        hidden = self.up(x, choices)
+        if self.spec.gated:
+            gate, hidden = hidden.chunk(2, dim=-1)
+            hidden = activation(gate) * hidden
+        else:
+            hidden = activation(hidden)
+        if self.training:
+            hidden = F.dropout(hidden, self.spec.dropout)
+        return self.down(hidden, choices)
+
+
+@register_block(MLPSpec)
+@register_block(ExtSpec)
+class MLP(FeedForward):
+    def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
+        return self.transform(x)

@@ -1,0 +1,21 @@
+"""The hot ops. Each module holds one op's plain reference, its faster versions, and the choice among them."""
+
+from .attention import apply_weights, attention, attention_weights, store_entries
+from .conv import causal_conv
+from .dispatch import activation_dtype, reference_ops, widen
+from .matmul import expert_linear, linear
+from .scan import selective_scan
+
+__all__ = [
+    "activation_dtype",
+    "apply_weights",
+    "attention",
+    "attention_weights",
+    "causal_conv",
+    "expert_linear",
+    "linear",
+    "reference_ops",
+    "selective_scan",
+    "store_entries",
+    "widen",
+]

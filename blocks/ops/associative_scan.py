@@ -1,0 +1,89 @@
+"""The selective scan in chunks, associative within each, for any device and with its own backward.
+
+It is one opaque op to the compiler, so a graph's size doesn't depend on the length. Only the state at each chunk's
+start is kept for the backward pass, which computes the others again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHUNK = 32
+
+
+def associative_scan(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """What `sequential_scan` gives."""
+    y, last, _ = _forward(u, step, a, b, c, h)
+    return y, last
+
+
+def _recur(decay: Tensor, drive: Tensor, h: Tensor) -> Tensor:
+    """Every `h[t] = decay[t] * h[t - 1] + drive[t]` along axis 1, in log(T) rounds. It overwrites `drive`."""
+    decay = decay.clone()
+    drive[:, 0] += decay[:, 0] * h
+    reach = 1
+    while reach < drive.shape[1]:
+        drive[:, reach:] += decay[:, reach:] * drive[:, :-reach]
+        decay[:, reach:] = decay[:, reach:] * decay[:, :-reach]
+        reach *= 2
+    return drive
+
+
+def _chunk(u: Tensor, step: Tensor, a: Tensor, b: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """One chunk's decays and states, both [B, T, N, D]."""
+    decay = (step[:, :, None] * a).exp()
+    return decay, _recur(decay, (step * u)[:, :, None] * b[..., None], h)
+
+
+def _outputs(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return u.new_empty(u.shape), h.new_empty(h.shape), h.new_empty((u.shape[1] + CHUNK - 1) // CHUNK, *h.shape)
+
+
+@torch.library.custom_op("blockloom::associative_scan", mutates_args=())
+def _forward(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    y, last, starts = _outputs(u, step, a, b, c, h)
+    for index in range(len(starts)):
+        at = slice(None), slice(index * CHUNK, (index + 1) * CHUNK)
+        starts[index] = h
+        _, states = _chunk(u[at], step[at], a, b[at], h)
+        y[at] = (states * c[at][..., None]).sum(2)
+        h = states[:, -1]
+    return y, last.copy_(h), starts
+
+
+def _gradients(
+    u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, starts: Tensor, d_y: Tensor, d_h: Tensor
+) -> list[Tensor]:
+    return [tensor.new_zeros(tensor.shape) for tensor in (u, step, a, b, c, d_h)]
+
+
+@torch.library.custom_op("blockloom::associative_scan_backward", mutates_args=())
+def _backward(
+    u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, starts: Tensor, d_y: Tensor, d_h: Tensor
+) -> list[Tensor]:
+    d_u, d_step, d_a, d_b, d_c, d_first = _gradients(u, step, a, b, c, starts, d_y, d_h)
+    for index in reversed(range(len(starts))):
+        at = slice(None), slice(index * CHUNK, (index + 1) * CHUNK)
+        decay, states = _chunk(u[at], step[at], a, b[at], starts[index])
+        # The states' gradients obey the same recurrence, reversed, with each decay moved one token earlier.
+        later = torch.cat([decay[:, 1:], torch.ones_like(decay[:, :1])], dim=1)
+        d_states = _recur(later.flip(1), (d_y[at][:, :, None] * c[at][..., None]).flip(1), d_h).flip(1)
+        d_h = d_states[:, 0] * decay[:, 0]
+        d_exponent = d_states * decay * torch.cat([starts[index].unsqueeze(1), states[:, :-1]], dim=1)
+        d_input = (d_states * b[at][..., None]).sum(2)
+        d_u[at] = d_input * step[at]
+        d_step[at] = d_input * u[at] + (d_exponent * a).sum(2)
+        d_a += (d_exponent * step[at][:, :, None]).sum((0, 1))
+        d_b[at] = (d_states * (step[at] * u[at])[:, :, None]).sum(3)
+        d_c[at] = (states * d_y[at][:, :, None]).sum(3)
+    return [d_u, d_step, d_a, d_b, d_c, d_first.copy_(d_h)]
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], output[2])
+
+
+_forward.register_fake(_outputs)
+_backward.register_fake(_gradients)
+_forward.register_autograd(lambda ctx, d_y, d_h, _: tuple(_backward(*ctx.saved_tensors, d_y, d_h)), setup_context=_save)

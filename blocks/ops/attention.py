@@ -1,0 +1,50 @@
+"""Attention over a cache whose rows are filled from the start, with no gaps.
+
+Queries are [B, T, H, d]; cached keys and values are [B, G, S, d], with G dividing H. Token t of row b reads the
+first `visible[b, t]` entries, and only the first `counts[b]` tokens of a row are real.
+"""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from .dispatch import wants_reference, widen
+
+
+def store_entries(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Tensor, counts: Tensor) -> None:
+    """Write the real tokens of k and v, [B, T, G, d], to their `slots` [B, T]."""
+    rows = torch.arange(len(slots), device=slots.device).unsqueeze(1)
+    real = (torch.arange(slots.shape[1], device=slots.device) < counts.unsqueeze(1))[:, :, None, None]
+    for cache, new in ((keys, k), (values, v)):
+        cache[rows, :, slots] = torch.where(real, new.to(cache.dtype), cache[rows, :, slots])
+
+
+def attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor) -> Tensor:
+    """The attended values, [B, T, H, d]. What pads get is finite but meaningless."""
+    if wants_reference():
+        return apply_weights(attention_weights(q, keys, visible), values)
+    mask = _visibility(keys, visible)
+    k, v = (cache[:, :, : mask.shape[-1]].to(q.dtype) for cache in (keys, values))
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
+
+
+def attention_weights(q: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
+    """The reference's first half: weights [B, H, T, entries], over at least the entries that any token reads."""
+    mask = _visibility(keys, visible)
+    grouped = rearrange(widen(q), "b t (g r) d -> b g r t d", g=keys.shape[1])
+    scores = grouped @ keys[:, :, None, : mask.shape[-1]].to(grouped.dtype).mT * q.shape[-1] ** -0.5
+    return scores.flatten(1, 2).masked_fill(~mask, -torch.inf).softmax(-1).to(q.dtype)
+
+
+def apply_weights(weights: Tensor, values: Tensor) -> Tensor:
+    """The reference's second half."""
+    grouped = weights.unflatten(1, (values.shape[1], -1))
+    y = grouped @ values[:, :, None, : weights.shape[-1]].to(weights.dtype)
+    return rearrange(y, "b g r t d -> b t (g r) d")
+
+
+def _visibility(keys: Tensor, visible: Tensor) -> Tensor:
+    """[B, 1, T, entries]. A traced graph has fixed shapes, so it spans the whole cache."""
+    entries = keys.shape[2] if torch.compiler.is_compiling() else int(visible.max())
+    return torch.arange(entries, device=keys.device) < visible[:, None, :, None]

@@ -1,0 +1,34 @@
+"""Products with a weight matrix, or with a stack of experts. The weights may be narrower than the input."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def linear(x: Tensor, weight: Tensor, precise: bool = False) -> Tensor:
+    """x [..., K] times weight [N, K]. Unless `precise`, x may be rounded to bfloat16 where the weights are."""
+    return F.linear(x, weight.to(x.dtype))
+
+
+def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. A negative one gives zeros."""
+    x = x.expand(*choices.shape, -1)
+    return (_masked if torch.compiler.is_compiling() else _grouped)(x, weight, choices)
+
+
+def _grouped(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """The reference: each expert multiplies its own tokens."""
+    flat = choices.flatten()
+    order = flat.argsort(stable=True)
+    skipped, *groups = x.flatten(0, -2)[order].split(torch.bincount(flat + 1, minlength=len(weight) + 1).tolist())
+    products = [F.linear(group, expert.to(x.dtype)) for group, expert in zip(groups, weight, strict=True) if len(group)]
+    zeros = skipped.new_zeros(len(skipped), weight.shape[1], dtype=products[0].dtype if products else None)
+    return torch.cat([zeros, *products])[order.argsort()].unflatten(0, choices.shape)
+
+
+def _masked(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """No shape depends on the routes, so it traces anywhere; but every expert multiplies every token."""
+    y = x.new_zeros(*choices.shape, weight.shape[1])
+    for index, expert in enumerate(weight):
+        y = torch.where((choices == index).unsqueeze(-1), F.linear(x, expert.to(x.dtype)), y)
+    return y

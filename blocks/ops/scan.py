@@ -1,0 +1,46 @@
+"""Mamba's selective scan: `h = exp(step * A) * h + step * u * b`, `y = c . h`, for each channel.
+
+u, step, gate and y are [B, T, D]; b and c are [B, T, N]; A is [N, D]; the state h is [B, N, D].
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .associative_scan import associative_scan
+from .dispatch import wants_reference
+
+
+def selective_scan(
+    u: Tensor,
+    dt: Tensor,
+    b: Tensor,
+    c: Tensor,
+    gate: Tensor,
+    a_log: Tensor,
+    skip: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    counts: Tensor,
+) -> Tensor:
+    """`(y + skip * u) * silu(gate)`, with `step = softplus(dt + dt_bias)` and `A = -exp(a_log)`.
+
+    `state` moves past the first `counts` [B] tokens of each row. What pads get is finite but meaningless.
+    """
+    dtype = u.dtype
+    u, dt, b, c, gate, a_log = (tensor.to(state.dtype) for tensor in (u, dt, b, c, gate, a_log))
+    real = torch.arange(u.shape[1], device=u.device) < counts.unsqueeze(1)
+    step = F.softplus(dt + dt_bias) * real.unsqueeze(-1)  # a step of zero leaves the state as it is
+    scan = sequential_scan if wants_reference() or u.shape[1] == 1 else associative_scan
+    y, last = scan(u, step, -a_log.exp(), b, c, state.clone())
+    state.copy_(last.detach())
+    return ((y + skip * u) * F.silu(gate)).to(dtype)
+
+
+def sequential_scan(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """The reference: y and the last state, a token at a time."""
+    outputs = []
+    for u_t, step_t, b_t, c_t in zip(*(tensor.unbind(1) for tensor in (u, step, b, c)), strict=True):
+        h = (step_t[:, None] * a).exp() * h + (step_t * u_t)[:, None] * b_t[..., None]
+        outputs.append((h * c_t[..., None]).sum(1))
+    return torch.stack(outputs, dim=1), h

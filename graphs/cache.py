@@ -1,0 +1,77 @@
+"""The static cache: every block's state, allocated once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from blockloom.specs import ModelSpec
+from blockloom.specs.cost import dtype_name, require_count
+from blockloom.specs.errors import InputError
+
+
+@dataclass(eq=False)
+class Cache:
+    """The state of a batch of sequences. Rows have their own lengths, and pads take no room."""
+
+    spec: ModelSpec
+    dtype: torch.dtype
+    max_length: int
+    lengths: Tensor  # [B], the entries that each row holds
+    states: list[dict[str, Tensor]]  # one for each of `spec.placements`; rows are the first axis
+
+    @classmethod
+    def allocate(
+        cls, spec: ModelSpec, batch_size: int, max_length: int, dtype: torch.dtype, device: torch.device
+    ) -> "Cache":
+        require_count("batch_size", batch_size)
+        require_count("max_length", max_length)
+        weights = dtype_name(dtype)
+        states = [
+            {
+                name: torch.zeros(batch_size, *s.shape, dtype=getattr(torch, s.dtype_name(weights)), device=device)
+                for name, s in placed.block.state(spec.hidden_size, max_length).items()
+            }
+            for placed in spec.placements
+        ]
+        return cls(spec, dtype, max_length, torch.zeros(batch_size, dtype=torch.int64, device=device), states)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the blocks' state."""
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for state in self.states for tensor in state.values())
+
+    def reset(self) -> None:
+        """Empty every row, in place."""
+        self.lengths.zero_()
+        for tensor in self.tensors():
+            tensor.zero_()
+
+    def copy(self) -> "Cache":
+        """An independent cache with the same contents."""
+        return self._map(torch.clone)
+
+    def select(self, rows: Sequence[int] | Tensor) -> "Cache":
+        """A new cache that holds the given rows, in that order. A row may repeat."""
+        index = torch.as_tensor(rows, device=self.lengths.device)
+        if index.ndim != 1 or not len(index) or index.is_floating_point() or index.dtype == torch.bool:
+            raise InputError("rows must be a list of at least one row index")
+        if index.min() < 0 or index.max() >= self.batch_size:
+            raise InputError(f"rows must lie in 0..{self.batch_size - 1}, not {index.tolist()}")
+        return self._map(lambda tensor: tensor[index.long()])
+
+    def first_rows(self, count: int) -> "Cache":
+        """The first rows, sharing this cache's memory."""
+        return self._map(lambda tensor: tensor[:count].detach())  # detached, so that a compiler doesn't trace the base
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Cache":
+        states = [{name: change(tensor) for name, tensor in state.items()} for state in self.states]
+        return replace(self, lengths=change(self.lengths), states=states)

@@ -1,0 +1,85 @@
+"""Checks of a call's arguments. They all run before any state changes.
+
+Checks of values are skipped while a caller traces the model, since a graph cannot branch on them.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockloom.specs import ModelSpec
+from blockloom.specs.errors import InputError
+
+from .losses import IGNORED
+
+
+def as_tensor(name: str, value: Any, device: torch.device, *shapes: tuple[int | None, ...]) -> Tensor:
+    """`value` as a tensor with one of `shapes`, if any are given. None stands for any size but zero."""
+    try:
+        tensor = value.to(device) if isinstance(value, Tensor) else torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a tensor, or lists of equal length ({error})") from None
+
+    def fits(shape: tuple[int | None, ...]) -> bool:
+        sizes = zip(tensor.shape, shape, strict=False)
+        return tensor.ndim == len(shape) and all(got > 0 if want is None else got == want for got, want in sizes)
+
+    if shapes and not any(fits(shape) for shape in shapes):
+        if not tensor.numel():
+            raise InputError(f"{name} is empty")
+        wanted = " or ".join(str(list(shape)).replace("None", "any") for shape in shapes)
+        raise InputError(f"{name} must have shape {wanted}, not {list(tensor.shape)}")
+    return tensor
+
+
+def as_flags(name: str, value: Any, device: torch.device, *shapes: tuple[int | None, ...]) -> Tensor:
+    """Zeros and ones, as booleans."""
+    flags = as_tensor(name, value, device, *shapes)
+    if not torch.compiler.is_compiling() and ((flags != 0) & (flags != 1)).any():
+        raise InputError(f"{name} must hold only 0 and 1")
+    return flags != 0
+
+
+def check_indices(name: str, indices: Tensor, limit: int | None, low: int = 0) -> Tensor:
+    """Whole numbers from `low` up to but not including `limit`, as int64."""
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
+        raise InputError(f"{name} must hold integers, not {indices.dtype}")
+    indices = indices.long()
+    if not torch.compiler.is_compiling() and indices.numel():
+        for extreme in map(int, indices.aminmax()):
+            if extreme < low or (limit is not None and extreme >= limit):
+                raise InputError(f"{name} holds {extreme}, outside {low}..{'' if limit is None else limit - 1}")
+    return indices
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    check_indices("labels", labels.masked_fill(labels == IGNORED, 0), classes)
+
+
+def as_prefix(spec: ModelSpec, token_type_ids: Any, device: torch.device, shape: tuple[int, int]) -> Tensor | None:
+    """Which tokens belong to the prefix; None if the model has no use for that."""
+    if token_type_ids is None:
+        return None
+    prefix = as_flags("token_type_ids", token_type_ids, device, shape)
+    if not spec.prefix_lm and not torch.compiler.is_compiling() and prefix.any():
+        raise InputError(f"token_type_ids marks a prefix, but {spec.name} is causal: its spec has no `prefix_lm: true`")
+    return prefix if spec.prefix_lm else None
+
+
+def as_spout(spec: ModelSpec, spout: Any, device: torch.device, batch_size: int) -> Tensor | None:
+    """One vector for each row. A single vector serves them all."""
+    if spout is None:
+        return None
+    if spec.spout is None:
+        raise InputError(f"{spec.name} takes no spout: its spec has no `spout` field")
+    size = spec.spout.size
+    return as_tensor("spout", spout, device, (batch_size, size), (1, size), (size,)).expand(batch_size, size)
+
+
+def check_room(needed: int, what: str, max_length: int | None, learned_positions: int | None) -> None:
+    """Refuse a row of `needed` entries, described by `what`, that outgrows the cache or the position table."""
+    if learned_positions is not None and needed > learned_positions:
+        raise InputError(f"{what} take {needed} positions, but the model has learned only {learned_positions}")
+    if max_length is not None and needed > max_length:
+        raise InputError(f"{what} take {needed} positions, but max_length is {max_length}")

@@ -1,0 +1,79 @@
+"""The parts that a model puts around its blocks."""
+
+import torch
+from torch import Tensor, nn
+
+from blockloom.blocks import ACTIVATIONS, Context, Embedding, Linear, Norm, State, build_block
+from blockloom.specs import BlockSpec, ModelSpec
+
+
+def _norm(spec: ModelSpec) -> Norm:
+    return Norm(spec.hidden_size, spec.norm.eps, centered=spec.norm.type == "layer")
+
+
+def position_table(spec: ModelSpec) -> Embedding | None:
+    return Embedding(spec.learned_positions, spec.hidden_size, precise=True) if spec.learned_positions else None
+
+
+class Residual(nn.Module):
+    """One block with its norm and its skip connection, after a table of positions if it `adds_positions`."""
+
+    def __init__(self, spec: ModelSpec, block: BlockSpec, adds_positions: bool) -> None:
+        super().__init__()
+        self.placement = spec.norm.placement
+        self.positions = position_table(spec) if adds_positions else None
+        self.norm = _norm(spec)
+        self.block = build_block(block, spec.hidden_size, spec.norm.eps)
+
+    def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
+        if self.positions is not None:
+            x = x + self.positions.lookup(context.positions, x.dtype)
+        if self.placement == "pre":
+            return x + self.block(self.norm(x), state, context)
+        if self.placement == "post_branch":
+            return x + self.norm(self.block(x, state, context))
+        return self.norm(x + self.block(x, state, context))
+
+
+class Spout(nn.Module):
+    """Projects a steering vector to what each block takes as its first cache entry."""
+
+    def __init__(self, size: int, depth: int, shares: list[int]) -> None:
+        super().__init__()
+        self.shares = shares
+        self.layers = nn.ModuleList(Linear(size, size, precise=True, std=size**-0.5) for _ in range(depth))
+        self.out = Linear(size, sum(shares), precise=True)
+
+    def forward(self, vector: Tensor) -> tuple[Tensor, ...]:
+        for layer in self.layers:
+            vector = torch.tanh(layer(vector))
+        return tuple(self.out(vector).split(self.shares, dim=-1))
+
+
+class Head(nn.Module):
+    """From the last layer's output to the last hidden state, and from that to logits."""
+
+    logit_bias: Tensor | None
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        head, width = spec.head, spec.hidden_size
+        outputs = head.num_labels or spec.vocab_size
+        self.activation = head.projection or ""
+        self.norm = _norm(spec) if spec.norm.final else None
+        self.projection = Linear(width, width, bias=True) if head.projection else None
+        self.out = None if head.tied else Linear(width, outputs, precise=head.num_labels is not None)
+        self.register_buffer("logit_bias", torch.empty(outputs) if head.logit_bias else None)
+
+    def reset_parameters(self) -> None:
+        if self.logit_bias is not None:
+            self.logit_bias.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.norm is not None:
+            x = self.norm(x)
+        return x if self.projection is None else ACTIVATIONS[self.activation](self.projection(x))
+
+    def logits(self, hidden: Tensor, embedding: Embedding) -> Tensor:
+        logits = (embedding if self.out is None else self.out)(hidden)
+        return logits if self.logit_bias is None else logits + self.logit_bias

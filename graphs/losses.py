@@ -1,0 +1,64 @@
+"""The training losses. Pads take no part in any of them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from blockloom.blocks import Routing
+from blockloom.blocks.ops import widen
+from blockloom.specs.kinds import RoutedSpec
+from blockloom.specs.options import HeadSpec
+
+IGNORED = -100
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean over the targets that count; zero, not NaN, if none does."""
+    total = F.cross_entropy(widen(logits).flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    return total / (targets != IGNORED).sum().clamp(min=1)
+
+
+def language_model_loss(logits: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+    """Each packed token's logits against the next token's label."""
+    targets = F.pad(labels.long().masked_fill(~mask, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+    return _cross_entropy(logits, targets)
+
+
+def problem_type(head: HeadSpec, labels: Tensor) -> str:
+    """The classifier's loss: the spec's, or else the one that the labels suggest."""
+    suggested = "multi_label_classification" if labels.is_floating_point() else "single_label_classification"
+    return head.problem_type or ("regression" if head.num_labels == 1 else suggested)
+
+
+def classifier_loss(logits: Tensor, labels: Tensor, head: HeadSpec) -> Tensor:
+    """Logits [B, labels] against a class for each row, or against a number for each label."""
+    problem, logits = problem_type(head, labels), widen(logits)
+    if problem == "single_label_classification":
+        return _cross_entropy(logits, labels.long())
+    loss = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
+    return loss(logits, labels.to(logits.dtype))
+
+
+def router_losses(routings: Sequence[Routing], mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The load-balancing loss, the z-loss, and their sum under the specs' weights.
+
+    As in Jamba, layers with the same block pool their tokens. Different blocks count by their number of layers.
+    """
+    pools: dict[RoutedSpec, list[Routing]] = defaultdict(list)
+    for routing in routings:
+        pools[routing.spec].append(routing)
+    terms = []
+    for spec, pool in pools.items():
+        logits = torch.stack([routing.logits for routing in pool])  # [layers, B, T, E]
+        choices = torch.stack([routing.choices for routing in pool])
+        weight = mask.unsqueeze(-1).to(logits.dtype) / (len(pool) * mask.sum().clamp(min=1))  # averages real tokens
+        asked = (torch.zeros_like(logits).scatter(-1, choices, 1.0) * weight).sum((0, 1, 2))
+        balance = spec.num_experts * (asked * (logits.softmax(-1) * weight).sum((0, 1, 2))).sum()
+        z = (logits.logsumexp(-1, keepdim=True).square() * weight).sum()
+        weighted = spec.balance_loss_weight * balance + spec.z_loss_weight * z
+        terms.append(torch.stack([balance, z, weighted]) * (len(pool) / len(routings)))
+    balance, z, weighted = torch.stack(terms).sum(0)
+    return balance, z, weighted

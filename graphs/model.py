@@ -1,0 +1,239 @@
+"""The model that a spec describes."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from blockloom.blocks import Context, Embedding, Record
+from blockloom.blocks.ops import activation_dtype
+from blockloom.specs import GenerationSettings, ModelSpec
+from blockloom.specs.cost import require_count
+from blockloom.specs.errors import InputError
+from blockloom.specs.kinds import RoutedSpec
+
+from . import inputs, losses
+from .cache import Cache
+from .layers import Head, Residual, Spout, position_table
+from .layout import Packing, locate
+
+
+@dataclass
+class Output:
+    """What a call returns. Whatever was not asked for is None; at pads, hidden states and weights are zero."""
+
+    logits: Tensor  # [B, kept tokens, vocabulary], or [B, labels] from a classifier
+    last_hidden_state: Tensor  # [B, T, W], what the logits are computed from
+    loss: Tensor | None = None
+    aux_loss: Tensor | None = None  # load balancing, unweighted
+    z_loss: Tensor | None = None  # unweighted
+    hidden_states: tuple[Tensor, ...] | None = None  # each layer's input, then last_hidden_state
+    attentions: tuple[Tensor, ...] | None = None  # [B, heads, T, keys] for each attention layer
+    router_logits: tuple[Tensor, ...] | None = None  # [B, T, experts] for each routed layer
+
+    def __getitem__(self, name: str) -> Any:
+        return {field.name: getattr(self, field.name) for field in fields(self)}[name]
+
+
+class Model(nn.Module):
+    """A plain module. `build` and `load` make one; the constructor leaves its tensors unset.
+
+    A checkpoint's `generation` settings and its `tokenizer_folder` travel with it, for the engine and for `save`.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.generation = GenerationSettings()
+        self.tokenizer_folder: str | None = None
+        self.embedding = Embedding(spec.vocab_size, spec.hidden_size)
+        self.positions = position_table(spec)
+        shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
+        self.spout = Spout(spec.spout.size, spec.spout.depth, shares) if spec.spout else None
+        layers = [nn.ModuleDict() for _ in spec.layers]
+        extra_positions = spec.extra_positions_layer
+        for placed in spec.placements:
+            layer = layers[placed.layer]
+            layer[placed.slot] = Residual(spec, placed.block, placed.layer == extra_positions and not layer)
+        self.layers = nn.ModuleList(layers)
+        self.head = Head(spec)
+        routed = [block for block in spec.blocks.values() if isinstance(block, RoutedSpec)]
+        self._weighs_routers = any(block.balance_loss_weight or block.z_loss_weight for block in routed)
+
+    @property
+    def residuals(self) -> list[Residual]:
+        """The modules of `spec.placements`."""
+        return [cast(Residual, residual) for layer in self.layers for residual in layer.children()]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights that are not quantised."""
+        return cast(Residual, next(self.layers[0].children())).norm.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
+
+    def new_cache(self, batch_size: int = 1, max_length: int = 4096) -> Cache:
+        """An empty cache with room for `max_length` tokens in each row. A spout counts as one."""
+        return Cache.allocate(self.spec, batch_size, max_length, self.dtype, self.device)
+
+    def embed(self, tokens: Tensor, context: Context) -> Tensor:
+        """The first layer's input, from ids [B, T] or embeddings [B, T, W]."""
+        dtype = activation_dtype(self.dtype, tokens.device)
+        x = tokens.to(dtype) if tokens.ndim == 3 else self.embedding.lookup(tokens, dtype)
+        return x if self.positions is None else x + self.positions.lookup(context.positions, dtype)
+
+    def pour(self, spout: Tensor, cache: Cache) -> None:
+        """Make the spout [B, size] the first entry of an empty cache."""
+        assert self.spout is not None
+        shares = self.spout(spout.to(activation_dtype(self.dtype, self.device)))
+        for residual, share, state in zip(self.residuals, shares, cache.states, strict=True):
+            if share.shape[-1]:
+                residual.block.take_spout(share, state)
+        cache.lengths += 1
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        cache: Cache | None = None,
+        token_type_ids: Tensor | None = None,
+        spout: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        head_mask: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+        output_router_logits: bool = False,
+    ) -> Output:
+        """Run [B, T] tokens. With a `cache` they continue its rows, it advances in place, and no gradients are kept."""
+        spec, device = self.spec, self.device
+        tokens, mask = self._tokens(input_ids, inputs_embeds, attention_mask, cache is not None)
+        rows, length = shape = tokens.shape[0], tokens.shape[1]
+        packing = Packing(mask, rows, length, device)
+        packed = packing.pack(tokens)
+        if input_ids is not None:
+            packed = inputs.check_indices("input_ids", packed, spec.vocab_size)
+        prefix = inputs.as_prefix(spec, token_type_ids, device, shape)
+        spout = inputs.as_spout(spec, spout, device, rows)
+        if position_ids is not None:
+            position_ids = inputs.as_tensor("position_ids", position_ids, device, shape, (1, length)).expand(shape)
+            position_ids = inputs.check_indices("position_ids", packing.pack(position_ids), spec.learned_positions)
+        if head_mask is not None:
+            head_mask = inputs.as_tensor("head_mask", head_mask, device, (None,), (spec.num_layers, None))
+            head_mask = head_mask.expand(spec.num_layers, -1)
+        kept = self._kept_columns(logits_to_keep, length)
+        labels = None if labels is None else self._labels(labels, packing, shape)
+        self._check_cache(cache, packing.counts, spout is not None, position_ids is None)
+
+        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
+            cache = cache or self.new_cache(rows, packed.shape[1] + (spout is not None))
+            if spout is not None:
+                self.pour(spout, cache)
+            before = cache.lengths.clone()
+            prefix = None if prefix is None else packing.pack(prefix)
+            context = locate(before, packing.counts, packed.shape[1], cache.max_length, prefix)
+            if position_ids is not None:
+                context.positions = position_ids
+            routes = output_router_logits or (labels is not None and self._weighs_routers)
+            record = context.record = Record([] if output_attentions else None, [] if routes else None)
+
+            x, history = self.embed(packed, context), []
+            for placed, residual, state in zip(spec.placements, self.residuals, cache.states, strict=True):
+                if output_hidden_states and len(history) == placed.layer:
+                    history.append(packing.unpack(x))
+                here = context if head_mask is None else replace(context, head_mask=head_mask[placed.layer])
+                x = residual(x, state, here)
+            cache.lengths += packing.counts
+
+            output = self._score(self.head(x), packed, packing, context, labels, kept)
+            if output_hidden_states:
+                output.hidden_states = (*history, output.last_hidden_state)
+            if record.attentions is not None:
+                output.attentions = tuple(packing.unpack_attention(w, context, before) for w in record.attentions)
+            if output_router_logits:
+                output.router_logits = tuple(packing.unpack(routing.logits) for routing in record.routings or ())
+            return output
+
+    def _score(
+        self, hidden: Tensor, tokens: Tensor, packing: Packing, context: Context, labels: Tensor | None, kept: Any
+    ) -> Output:
+        """Logits and losses, from the packed last hidden state."""
+        head, last_hidden_state, loss = self.spec.head, packing.unpack(hidden), None
+        if head.num_labels is not None:
+            real = context.mask
+            if head.pad_token_id is not None and tokens.ndim == 2:
+                real = real & (tokens != head.pad_token_id)
+            last = (real * torch.arange(real.shape[1], device=real.device)).argmax(1)
+            logits = self.head.logits(hidden[torch.arange(len(last), device=last.device), last], self.embedding)
+            loss = None if labels is None else losses.classifier_loss(logits, labels, head)
+        elif labels is None:
+            logits = self.head.logits(last_hidden_state[:, kept], self.embedding)
+        else:
+            logits = self.head.logits(last_hidden_state, self.embedding)
+            loss = losses.language_model_loss(packing.pack(logits), labels, context.mask)
+            logits = logits[:, kept]
+        output = Output(logits, last_hidden_state, loss)
+        if context.record.routings:
+            output.aux_loss, output.z_loss, weighted = losses.router_losses(context.record.routings, context.mask)
+            output.loss = None if loss is None else loss + weighted
+        return output
+
+    def _tokens(self, ids: Any, embeds: Any, mask: Any, cached: bool) -> tuple[Tensor, Tensor | None]:
+        if (ids is None) == (embeds is None):
+            raise InputError("give input_ids or inputs_embeds, and not both")
+        if embeds is None:
+            tokens = inputs.as_tensor("input_ids", ids, self.device, (None, None))
+        else:
+            tokens = inputs.as_tensor("inputs_embeds", embeds, self.device, (None, None, self.spec.hidden_size))
+        if mask is None:
+            return tokens, None
+        rows, length = tokens.shape[:2]
+        mask = inputs.as_tensor("attention_mask", mask, self.device, (rows, None))
+        if cached:  # transformers' callers pass the mask of the whole sequence so far
+            mask = mask[:, -length:]
+        return tokens, inputs.as_flags("attention_mask", mask, self.device, (rows, length))
+
+    def _labels(self, labels: Any, packing: Packing, shape: tuple[int, int]) -> Tensor:
+        head = self.spec.head
+        if head.num_labels is None:
+            labels = packing.pack(inputs.as_tensor("labels", labels, self.device, shape))
+            inputs.check_labels(labels, self.spec.vocab_size)
+            return labels
+        labels = inputs.as_tensor("labels", labels, self.device, (shape[0],), (shape[0], None))
+        if losses.problem_type(head, labels) == "single_label_classification":
+            inputs.as_tensor("labels", labels, self.device, (shape[0],), (shape[0], 1))
+            inputs.check_labels(labels, head.num_labels)
+            return labels.flatten()
+        flat = [(shape[0],)] if head.num_labels == 1 else []
+        return inputs.as_tensor("labels", labels, self.device, (shape[0], head.num_labels), *flat).view(shape[0], -1)
+
+    def _kept_columns(self, logits_to_keep: Any, length: int) -> slice | Tensor:
+        if isinstance(logits_to_keep, int):
+            require_count("logits_to_keep", logits_to_keep, minimum=0)
+            return slice(-logits_to_keep, None)
+        columns = inputs.as_tensor("logits_to_keep", logits_to_keep, self.device, (None,))
+        return inputs.check_indices("logits_to_keep", columns, length, low=-length)
+
+    def _check_cache(self, cache: Cache | None, counts: Tensor, has_spout: bool, counts_positions: bool) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if cache is not None:
+            if (cache.spec, cache.dtype, cache.lengths.device) != (self.spec, self.dtype, self.device):
+                raise InputError("the cache was made for another spec, dtype or device: use this model's new_cache")
+            if cache.batch_size != len(counts):
+                raise InputError(f"the cache has {cache.batch_size} rows, but the input has {len(counts)}")
+            if has_spout and cache.lengths.any():
+                raise InputError("a spout is the first entry of a row: give it only in the first call on a cache")
+            counts = counts + cache.lengths
+        inputs.check_room(
+            int(counts.max()) + has_spout,
+            "the tokens and the spout" if has_spout else "the tokens",
+            cache.max_length if cache else None,
+            self.spec.learned_positions if counts_positions else None,
+        )

@@ -1,0 +1,47 @@
+"""What all specs share: the frozen base class, the field types and their limits."""
+
+from typing import Annotated, Any, Literal, NoReturn, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_LAYERS = 4096
+MAX_SIZE = 2**26
+
+Size = Annotated[int, Field(strict=True, gt=0, le=MAX_SIZE)]
+Index = Annotated[int, Field(strict=True, ge=0, le=MAX_SIZE)]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Rate = Annotated[float, Field(strict=True, ge=0, lt=1)]
+Flag = Annotated[bool, Field(strict=True)]
+Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "tanh"]
+DtypeName = Literal["float64", "float32", "bfloat16", "float16"]
+
+DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8}
+
+_V = TypeVar("_V")
+
+
+class Frozen(BaseModel):
+    """An immutable, hashable model that refuses unknown keys. Attribute docstrings describe its fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
+class FrozenDict(dict[str, _V]):
+    """A dict that can be hashed, copied and pickled, but not changed."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a spec is frozen: use spec.replace({...}) for a changed copy")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def linear_size(inputs: int, outputs: int, bias: bool = False) -> int:
+    """The parameters of a linear map."""
+    return outputs * (inputs + bias)

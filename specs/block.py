@@ -1,0 +1,89 @@
+"""The torch-free half of the block contract, and the registry of block kinds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
+
+from .base import Frozen
+
+Slot = Literal["mixer", "ffn"]
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """One fixed-shape tensor that a block keeps for each row of a batch. It starts as zeros."""
+
+    shape: tuple[int, ...]
+    dtype: Literal["weights", "float32", "int64"]
+    """`weights` follows the model's dtype. `float32` is a floor: a float64 model keeps float64."""
+    token_axis: int | None = None
+    """The axis with one entry per token, filled from its start. None for state that each token overwrites."""
+
+    def dtype_name(self, weights: str) -> str:
+        """The dtype of this state in a model whose weights have the named dtype."""
+        follows = self.dtype == "weights" or (self.dtype, weights) == ("float32", "float64")
+        return weights if follows else self.dtype
+
+
+class BlockSpec(Frozen):
+    """A block's settings and what they cost. `width` is always the model's hidden size."""
+
+    slot: ClassVar[Slot]
+
+    kind: str
+
+    def check(self, width: int) -> None:
+        """Raise ValueError if the block has no meaning at this width."""
+
+    def parameters(self, width: int) -> int:
+        raise NotImplementedError
+
+    def active_parameters(self, width: int) -> int:
+        """The parameters that one token uses."""
+        return self.parameters(width)
+
+    def flops(self, width: int, context: int) -> int:
+        """Floating-point operations for one token that follows `context` others."""
+        return 2 * self.active_parameters(width)
+
+    def state(self, width: int, max_length: int) -> Mapping[str, StateSpec]:
+        return {}
+
+    def spout_size(self, width: int) -> int:
+        """How many numbers of the projected spout the block takes as its first cache entry."""
+        return 0
+
+    @property
+    def reads_prefix(self) -> bool:
+        """Whether a token can see the prefix tokens that come after it."""
+        return False
+
+    @property
+    def adds_positions(self) -> bool:
+        """Whether a second table of learned positions is added before the first layer that holds this block."""
+        return False
+
+
+BLOCK_SPECS: dict[str, type[BlockSpec]] = {}
+
+_S = TypeVar("_S", bound=type[BlockSpec])
+
+
+def register_spec(cls: _S) -> _S:
+    """Make the default of the class's `kind` field a kind that specs may use."""
+    kind = cls.model_fields["kind"].default
+    if BLOCK_SPECS.setdefault(kind, cls) is not cls:
+        raise ValueError(f"the block kind {kind!r} is already registered")
+    return cls
+
+
+def parse_block(value: Any) -> BlockSpec:
+    """Validate a block with the class registered for its `kind`."""
+    if isinstance(value, BlockSpec):
+        return value
+    kinds = ", ".join(sorted(BLOCK_SPECS))
+    if not isinstance(value, Mapping) or "kind" not in value:
+        raise ValueError(f"a block is a mapping with a `kind`, one of: {kinds}")
+    if not isinstance(value["kind"], str) or value["kind"] not in BLOCK_SPECS:
+        raise ValueError(f"unknown kind {value['kind']!r}; the kinds are: {kinds}")
+    return BLOCK_SPECS[value["kind"]].model_validate(value)

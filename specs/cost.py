@@ -1,0 +1,72 @@
+"""What a spec costs, from its sizes alone."""
+
+import math
+from dataclasses import dataclass
+
+from .base import DTYPE_BYTES, linear_size
+from .errors import InputError
+from .model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Counts for the whole model; bytes for the whole batch."""
+
+    parameters: int
+    active_parameters: int
+    """All parameters but the experts that a token doesn't visit."""
+    weight_bytes: int
+    kv_cache_bytes: int
+    """The state that grows with the context."""
+    state_bytes: int
+    """The state that doesn't."""
+    flops_per_token: int
+    """A forward pass of one token at the end of the context."""
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a floating-point dtype, given as a string or as torch's own."""
+    name = str(dtype).removeprefix("torch.")
+    name = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
+    if "float" not in name or name not in DTYPE_BYTES:
+        raise InputError(f"dtype must be float32, bfloat16, float16 or float64, not {dtype!r}")
+    return name
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse an argument that is not a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def estimate(spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: object = "bfloat16") -> Cost:
+    """The cost of running `spec` on `batch_size` rows of `context` tokens."""
+    require_count("context", context)
+    require_count("batch_size", batch_size)
+    weights, width, head = dtype_name(dtype), spec.hidden_size, spec.head
+    blocks = [placed.block for placed in spec.placements]
+
+    position_tables = 1 + (spec.extra_positions_layer is not None)
+    tables = (spec.vocab_size + position_tables * (spec.learned_positions or 0)) * width
+    norms = (len(blocks) + spec.norm.final) * spec.norm.parameters(width)
+    projection = linear_size(width, width, bias=True) if head.projection else 0
+    scores = linear_size(width, head.num_labels or spec.vocab_size)
+    shared = tables + norms + projection + (0 if head.tied else scores)
+    if spec.spout:
+        shared += spec.spout.size * (spec.spout.depth * spec.spout.size + sum(b.spout_size(width) for b in blocks))
+
+    state_bytes = {True: 0, False: 0}
+    for block in blocks:
+        for state in block.state(width, context).values():
+            size = batch_size * math.prod(state.shape) * DTYPE_BYTES[state.dtype_name(weights)]
+            state_bytes[state.token_axis is not None] += size
+
+    parameters = shared + sum(block.parameters(width) for block in blocks)
+    return Cost(
+        parameters=parameters,
+        active_parameters=shared + sum(block.active_parameters(width) for block in blocks),
+        weight_bytes=parameters * DTYPE_BYTES[weights],
+        kv_cache_bytes=state_bytes[True],
+        state_bytes=state_bytes[False],
+        flops_per_token=2 * (norms + projection + scores) + sum(block.flops(width, context) for block in blocks),
+    )

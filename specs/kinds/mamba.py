@@ -1,0 +1,59 @@
+"""The spec of Mamba's selective state-space block."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from ..base import Activation, Flag, Size, linear_size
+from ..block import BlockSpec, StateSpec, register_spec
+
+
+@register_spec
+class MambaSpec(BlockSpec):
+    """A causal convolution, then a selective scan, gated."""
+
+    slot = "mixer"
+
+    kind: Literal["mamba"] = "mamba"
+    state_size: Size = 16
+    """Recurrent states for each channel."""
+    conv_size: Size = 4
+    """The tokens that the convolution spans."""
+    expand: Size = 2
+    """Channels, as a multiple of `hidden_size`."""
+    dt_rank: Size | Literal["auto"] = "auto"
+    """The rank of the time step's projection; `auto` is `hidden_size / 16`, rounded up."""
+    inner_norms: Flag = False
+    """Jamba's RMS norms on the time step, B and C."""
+    activation: Activation = "silu"
+    """Applied after the convolution. The gate is always SiLU."""
+    conv_bias: Flag = True
+    """A bias on the convolution."""
+    bias: Flag = False
+    """Biases on the input and output projections."""
+
+    def rank(self, width: int) -> int:
+        return -(-width // 16) if self.dt_rank == "auto" else self.dt_rank
+
+    def parameters(self, width: int) -> int:
+        inner, rank = self.expand * width, self.rank(width)
+        selection = rank + 2 * self.state_size
+        return (
+            linear_size(width, 2 * inner, self.bias)
+            + linear_size(self.conv_size, inner, self.conv_bias)
+            + linear_size(inner, selection)
+            + selection * self.inner_norms
+            + linear_size(rank, inner, bias=True)
+            + inner * (self.state_size + 1)  # A and D
+            + linear_size(inner, width, self.bias)
+        )
+
+    def flops(self, width: int, context: int) -> int:
+        # Seven operations for each state, two of which the parameter count already holds through A.
+        return super().flops(width, context) + 5 * self.expand * width * self.state_size
+
+    def state(self, width: int, max_length: int) -> Mapping[str, StateSpec]:
+        inner = self.expand * width
+        return {
+            "conv": StateSpec((self.conv_size - 1, inner), "float32"),
+            "ssm": StateSpec((self.state_size, inner), "float32"),
+        }
