@@ -1,0 +1,54 @@
+"""Blockloom: hybrid language models from a declarative spec.
+
+Each name is imported when it is first used, so that specs and estimates never wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .bench import benchmark as benchmark
+    from .compile.engine import Engine as Engine
+    from .graphs.cache import Cache as Cache
+    from .graphs.checkpoints import save as save
+    from .graphs.model import Model as Model
+    from .graphs.model import Output as Output
+    from .graphs.tokenizers import load_tokenizer as load_tokenizer
+    from .models import build as build
+    from .models import load as load
+    from .specs import Cost as Cost
+    from .specs import ModelSpec as ModelSpec
+    from .specs import estimate as estimate
+    from .specs import load_spec as load_spec
+    from .specs import presets as presets
+    from .specs.errors import BackendError as BackendError
+    from .specs.errors import BlockloomError as BlockloomError
+    from .specs.errors import CheckpointError as CheckpointError
+    from .specs.errors import InputError as InputError
+    from .specs.errors import SpecError as SpecError
+    from .verification import verify as verify
+
+_HOMES = {
+    ".bench": ["benchmark"],
+    ".compile.engine": ["Engine"],
+    ".graphs.cache": ["Cache"],
+    ".graphs.checkpoints": ["save"],
+    ".graphs.model": ["Model", "Output"],
+    ".graphs.tokenizers": ["load_tokenizer"],
+    ".models": ["build", "load"],
+    ".specs": ["Cost", "ModelSpec", "estimate", "load_spec", "presets"],
+    ".specs.errors": ["BackendError", "BlockloomError", "CheckpointError", "InputError", "SpecError"],
+    ".verification": ["verify"],
+}
+__all__ = sorted(name for names in _HOMES.values() for name in names)
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

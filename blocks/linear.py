@@ -42,10 +42,7 @@ class Linear(nn.Module):
 
         A negative choice is skipped, and what it yields is finite but meaningless.
         """
-        if choices is None:
-            y = ops.linear(x, self.weight, self.precise)
-        else:
-            y = ops.expert_linear(x, self.weight, choices)
+        y = ops.linear(x, self.weight, self.precise) if choices is None else ops.expert_linear(x, self.weight, choices)
         rows = ... if choices is None else choices.clamp(min=0)
         if self.scale is not None:
             y = (y * self.scale[rows]).to(y.dtype)

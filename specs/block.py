@@ -29,6 +29,7 @@ class BlockSpec(Frozen):
     """A block's settings and what they cost. `width` is always the model's hidden size."""
 
     slot: ClassVar[Slot]
+    quantize_by_default: ClassVar[bool] = True
 
     kind: str
 

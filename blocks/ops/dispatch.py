@@ -40,7 +40,7 @@ def fits_cpu_kernels(x: Tensor, *others: Tensor) -> bool:
 
 
 def activation_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
-    """On a CPU, 16 bits save memory traffic but not arithmetic, so only the weights and the keys and values use them."""
+    """On a CPU, 16 bits save memory traffic but not arithmetic, so only weights, keys and values use them."""
     return torch.promote_types(weights, torch.float32) if device.type == "cpu" else weights
 
 

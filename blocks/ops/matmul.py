@@ -11,7 +11,7 @@ def linear(x: Tensor, weight: Tensor, precise: bool = False) -> Tensor:
 
 
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
-    """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. A negative one gives zeros."""
+    """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. Negative ones give 0."""
     x = x.expand(*choices.shape, -1)
     return (_masked if torch.compiler.is_compiling() else _grouped)(x, weight, choices)
 

@@ -12,6 +12,7 @@ class MambaSpec(BlockSpec):
     """A causal convolution, then a selective scan, gated."""
 
     slot = "mixer"
+    quantize_by_default = False  # as Jamba's authors advise
 
     kind: Literal["mamba"] = "mamba"
     state_size: Size = 16

@@ -1,0 +1,28 @@
+"""What many tests share."""
+
+import torch
+
+from blockloom.blocks import Embedding, Linear
+
+
+@torch.no_grad()
+def randomize(model, seed=0):
+    """Give every tensor random values, at a scale that keeps activations near 1. Fresh weights would hide faults."""
+    generator = torch.Generator().manual_seed(seed)
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            noise = torch.randn(tensor.shape, generator=generator)
+            if isinstance(module, Linear) and name == "weight":
+                module.assign(noise * (0.5 if isinstance(module, Embedding) else tensor.shape[-1] ** -0.5))
+            elif name != "scale":
+                tensor.copy_(noise * 0.3 + (name == "weight"))
+    return model
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """The largest error is within `tolerance` of the largest expected magnitude."""
+    assert actual.shape == expected.shape
+    if expected.numel():
+        actual, expected = actual.detach().double(), expected.detach().double()
+        error, scale = (actual - expected).abs().max(), expected.abs().max()
+        assert error <= tolerance * scale, f"error {error:.3g} at scale {scale:.3g}"
