@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .dispatch import wants_reference, widen
+from ..cpu import ops as cpu
+from .dispatch import fits_cpu_kernels, wants_reference, widen
 
 
 def store_entries(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Tensor, counts: Tensor) -> None:
@@ -22,6 +23,9 @@ def store_entries(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Ten
 
 def attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor) -> Tensor:
     """The attended values, [B, T, H, d]. What pads get is finite but meaningless."""
+    if fits_cpu_kernels(q, keys, values) and q.shape[-1] <= cpu.MAX_SCRATCH_SIZE:
+        dense = (tensor.contiguous() for tensor in (keys, values, visible, counts))
+        return cpu.attention(cpu.as_rows(q, inner=2), *dense).view(q.shape)
     if wants_reference():
         return apply_weights(attention_weights(q, keys, visible), values)
     mask = _visibility(keys, visible)

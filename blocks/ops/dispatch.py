@@ -7,6 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..cpu.target import SUPPORTED
+
+_STORAGE = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+
 
 class _Mode(threading.local):
     def __init__(self) -> None:
@@ -32,7 +36,9 @@ def wants_reference() -> bool:
 
 def fits_cpu_kernels(x: Tensor, *others: Tensor) -> bool:
     """Whether the CPU kernels may run: they take float32 activations `x`, and record no gradients."""
-    if x.device.type != "cpu" or x.dtype != torch.float32 or _mode.reference:
+    if not SUPPORTED or _mode.reference or x.dtype != torch.float32:
+        return False
+    if not all(tensor.is_cpu and tensor.dtype in _STORAGE for tensor in (x, *others)):
         return False
     if torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting():
         return False

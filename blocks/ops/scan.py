@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cpu import ops as cpu
 from .associative_scan import associative_scan
-from .dispatch import wants_reference
+from .dispatch import fits_cpu_kernels, wants_reference
 
 
 def selective_scan(
@@ -27,6 +28,11 @@ def selective_scan(
 
     `state` moves past the first `counts` [B] tokens of each row. What pads get is finite but meaningless.
     """
+    inputs, weights = (u, dt, b, c, gate), (a_log, skip, dt_bias)
+    if fits_cpu_kernels(state, *inputs, *weights) and state.is_contiguous() and len(a_log) <= cpu.MAX_SCRATCH_SIZE:
+        rows = (cpu.as_rows(tensor.float()) for tensor in inputs)
+        y = cpu.scan(*rows, *(weight.contiguous() for weight in weights), state, counts.contiguous())
+        return y.view(u.shape).to(u.dtype)
     dtype = u.dtype
     u, dt, b, c, gate, a_log = (tensor.to(state.dtype) for tensor in (u, dt, b, c, gate, a_log))
     real = torch.arange(u.shape[1], device=u.device) < counts.unsqueeze(1)

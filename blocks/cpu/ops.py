@@ -1,0 +1,100 @@
+"""The torch ops that launch the CPU kernels. To a compiler each is opaque: it chooses its kernel when it runs.
+
+They do all of their work in launches, so that a recording of those replays them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .runtime import launch, parts_for
+from .target import BF16_DOT, LANES, PANEL
+
+NAMESPACE = "blockloom_cpu"
+MAX_SCRATCH_SIZE = 512  # the largest head or state size; the kernels keep working copies on the stack
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+_GRAIN = 2**14  # multiplications; less than this is not worth a second thread
+
+
+def kernel_op(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable[..., None]], Callable[..., Tensor]]:
+    """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`."""
+
+    def decorate(run: Callable[..., None]) -> Any:
+        def op(*arguments: Any) -> Tensor:
+            out = result(*arguments)
+            if out.numel():
+                run(out, *arguments)
+            return out
+
+        name = run.__name__
+        _library.define(name + schema, tags=[torch.Tag.needs_exact_strides])
+        _library.impl(name, op, "CPU")
+        _library.impl(name, result, "Meta")
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    return decorate
+
+
+def as_rows(x: Tensor, inner: int = 1) -> Tensor:
+    """`x` as the kernels take it: evenly spaced rows, each of which holds its last `inner` axes densely."""
+    rows = x.flatten(0, -inner - 1) if x.ndim > inner else x.unsqueeze(0)
+    return rows if rows.stride(-1) == 1 and (inner == 1 or rows.stride(1) == rows.shape[2]) else rows.contiguous()
+
+
+@kernel_op(
+    "(Tensor x, Tensor weight, Tensor? choices, bool precise) -> Tensor",
+    lambda x, weight, choices, _: x.new_empty((x if choices is None else choices).shape[0], weight.shape[-2]),
+)
+def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None, precise: bool) -> None:
+    """Rows of x times weight [N, K]; or times weight [E, N, K] by `choices`, a whole number of them for each row."""
+    (jobs, n), k = out.shape, x.shape[1]
+    experts = 1 if choices is None else len(weight)
+    plan = torch.empty(2 * experts + 2 + jobs, dtype=torch.int64, device=x.device)
+    launch(".matmul:group", 1, plan, plan if choices is None else choices, choices is not None, jobs, experts, out, n)
+    inputs, parts = (plan, experts, x, x.stride(0), jobs // len(x)), parts_for(jobs * n * k, _GRAIN)
+    if jobs < 12 * experts:
+        launch(".matmul:stream", parts, *inputs, weight, n, k, out, AHEAD // weight.itemsize)
+        return
+    paired = BF16_DOT and not precise and weight.dtype == torch.bfloat16
+    words = -(-k // (LANES * (1 + paired))) * LANES
+    size = (jobs // PANEL + experts) * words * PANEL
+    panels = torch.empty(size, dtype=torch.int32 if paired else torch.float32, device=x.device)
+    launch(".matmul:pack", parts_for(jobs * k, _GRAIN), *inputs, k, panels, words)
+    launch(".matmul:multiply", parts, plan, experts, panels, words, weight, n, k, out)
+
+
+AHEAD = 1024
+
+
+@kernel_op(
+    "(Tensor u, Tensor dt, Tensor b, Tensor c, Tensor gate, Tensor a_log, Tensor skip, Tensor dt_bias,"
+    " Tensor(a!) state, Tensor counts) -> Tensor",
+    lambda u, *_: u.new_empty(u.shape),
+)
+def scan(out: Tensor, *arguments: Tensor) -> None:
+    """`selective_scan`, with the tokens of all rows along the first axis."""
+    strided = [item for tensor in arguments[:5] for item in (tensor, tensor.stride(0))]
+    rows, states, channels = arguments[8].shape
+    parts = parts_for(8 * out.numel() * states, _GRAIN)
+    launch(".scan:scan", parts, *strided, *arguments[5:], out, rows, len(out) // rows, states, channels)
+
+
+@kernel_op(
+    "(Tensor q, Tensor keys, Tensor values, Tensor visible, Tensor counts) -> Tensor",
+    lambda q, *_: q.new_empty(q.shape),
+)
+def attention(out: Tensor, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor) -> None:
+    """`attention`, with the tokens of all rows along the first axis."""
+    (rows, groups, entries, size), (tokens, heads, _) = keys.shape, q.shape
+    inputs = (q, q.stride(0), keys, values, visible, counts)
+    sizes = (rows, tokens // rows, groups, heads // groups, entries, size)
+    parts = torch.get_num_threads()
+    if tokens > 2 * rows:
+        launch(".attention:many_queries", parts, *inputs, out, *sizes)
+        return
+    partial = q.new_empty(parts, tokens * heads, size + 2)
+    launch(".attention:few_queries", parts, *inputs, partial, *sizes)
+    launch(".attention:merge", 1, partial, parts, tokens * heads, size, out)

@@ -1,0 +1,78 @@
+"""The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
+
+from .simd import LOG2_E, Pointer, Vector, exp2, if_less, kernel, load, offset, scratch, share, splat, store
+from .target import LANES
+
+_CHANNELS = 128  # scanned together, so that their decays and states stay in the first-level cache
+
+
+@kernel
+def _exp(x: Vector) -> Vector:
+    return exp2(if_less(88, x, 88, x) * LOG2_E)
+
+
+@kernel
+def _softplus(x: Vector) -> Vector:
+    """`max(x, 0) + log(1 + e)`, with `e = exp(-|x|)`, and the logarithm as the series of `2 atanh(e / (2 + e))`."""
+    e = exp2(if_less(x, 0, x, 0 - x) * LOG2_E)
+    s = e / (e + 2)
+    q = s * s
+    series = 2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13))))))
+    return if_less(x, 0, 0, x) + s * series
+
+
+@kernel
+def scan(
+    part: int,
+    parts: int,
+    u: Pointer,
+    u_stride: int,
+    dt: Pointer,
+    dt_stride: int,
+    b: Pointer,
+    b_stride: int,
+    c: Pointer,
+    c_stride: int,
+    gate: Pointer,
+    gate_stride: int,
+    a_log: Pointer,
+    skip: Pointer,
+    dt_bias: Pointer,
+    state: Pointer,
+    counts: Pointer,
+    out: Pointer,
+    rows: int,
+    length: int,
+    states: int,
+    channels: int,
+) -> None:
+    rates, hidden = scratch(_CHANNELS * states), scratch(_CHANNELS * states)  # both [vector, state, lane]
+    first, end = share(channels, LANES, part, parts)
+    for start in range(first, end, _CHANNELS):
+        width = min(_CHANNELS, end - start)
+        for n in range(states):
+            for d in range(0, width, LANES):
+                store(rates, d * states + n * LANES, _exp(load(a_log, n * channels + start + d, width - d)) * -LOG2_E)
+        for row in range(rows):
+            kept = offset(state, row * states * channels + start)
+            for n in range(states):
+                for d in range(0, width, LANES):
+                    store(hidden, d * states + n * LANES, load(kept, n * channels + d, width - d))
+            for t in range(row * length, (row + 1) * length):
+                b_t, c_t = offset(b, t * b_stride), offset(c, t * c_stride)
+                for d in range(0, width, LANES):
+                    at, left, y = start + d, width - d, splat(0)
+                    if t - row * length < counts[row]:
+                        x, g = load(u, t * u_stride + at, left), load(gate, t * gate_stride + at, left)
+                        step = _softplus(load(dt, t * dt_stride + at, left) + load(dt_bias, at, left))
+                        drive, y = step * x, load(skip, at, left) * x
+                        for n in range(states):
+                            cell = d * states + n * LANES
+                            h = exp2(step * load(rates, cell)) * load(hidden, cell) + drive * b_t[n]
+                            store(hidden, cell, h)
+                            y += h * c_t[n]
+                        y *= g / (1 + _exp(0 - g))
+                    store(out, t * channels + at, y, left)
+            for n in range(states):
+                for d in range(0, width, LANES):
+                    store(kept, n * channels + d, load(hidden, d * states + n * LANES), width - d)

@@ -1,0 +1,24 @@
+"""The processor that kernels are compiled for, and the register tile that suits it.
+
+Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override the host's, which lets one machine test narrower ones.
+"""
+
+import os
+import platform
+
+import llvmlite.binding as llvm
+
+_ARM = platform.machine().lower() in ("arm64", "aarch64")
+
+CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+FEATURES: str = os.environ.get("NUMBA_CPU_FEATURES") or ("" if _ARM else llvm.get_host_cpu_features().flatten())
+
+_HAS = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+_WIDE = {"avx512f", "avx512bw", "avx512vl"} <= _HAS
+
+SUPPORTED = os.name == "posix" and (_ARM or {"avx2", "fma", "f16c"} <= _HAS)
+X86 = not _ARM
+BF16_DOT = _WIDE and "avx512bf16" in _HAS  # multiplies pairs of bfloat16 at twice the float32 rate
+LANES = 16 if _WIDE else 4 if _ARM else 8  # float32 values in a vector
+ROWS = 8 if _WIDE or _ARM else 4  # a tile of ROWS x 3 vectors nearly fills the 32 or 16 registers
+PANEL = 3 * LANES

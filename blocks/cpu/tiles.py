@@ -1,0 +1,170 @@
+"""The inner loops of matrix products. Python's loops unroll them here, so that the sums stay in registers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .simd import (
+    FLOATS,
+    I32,
+    I64,
+    INT,
+    PAIR,
+    broadcast,
+    call,
+    multiply_add,
+    prefetch,
+    primitive,
+    read,
+    shuffle,
+    vector,
+    write,
+)
+from .target import LANES, PANEL, ROWS
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def _accumulate(builder: Any, sums: Sequence[Any], products: Sequence[tuple[Any, Any]], add: Callable[..., Any]) -> None:
+    for cell, (a, b) in zip(sums, products, strict=True):
+        builder.store(add(builder, a, b, builder.load(cell)), cell)
+
+
+def _add_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    pairs = [builder.bitcast(value, ir.VectorType(_BFloat(), 2 * LANES)) for value in (a, b)]
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, *pairs)
+
+
+@primitive(types.none, None, None, None, None, None, None, INT, INT)
+def dot_tile(builder: Any, w: Any, rows: Any, x: Any, starts: Any, out: Any, places: Any, depth: Any, ahead: Any) -> None:
+    """`out[place + row] = w[row * depth :][:depth] . x[start:][:depth]`, with vectors along the depth.
+
+    `rows`, `starts` and `places` are tuples, the last two of one length. Each read of `w` asks the memory for the
+    element `ahead` of it.
+    """
+    rows, starts, places = (cgutils.unpack_tuple(builder, values) for values in (rows, starts, places))
+    weights = [builder.gep(w, [builder.mul(row, depth)]) for row in rows]
+    inputs = [builder.gep(x, [start]) for start in starts]
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(rows) * len(inputs))]
+
+    def step(index: Any, count: Any = None) -> None:
+        left = [read(builder, weight, w.kind.dtype, index, count) for weight in weights]
+        right = [read(builder, row, x.kind.dtype, index, count) for row in inputs]
+        _accumulate(builder, sums, [(a, b) for b in right for a in left], multiply_add)
+
+    line = 512 // w.kind.dtype.bitwidth  # the elements in a cache line
+    lines = builder.and_(depth, I64(-line))
+    with cgutils.for_range_slice(builder, I64(0), lines, I64(line)) as (index, _):
+        for weight in weights:
+            prefetch(builder, builder.gep(weight, [builder.add(index, ahead)]), locality=3)
+        for lane in range(0, line, LANES):
+            step(builder.add(index, I64(lane)))
+    whole = builder.and_(depth, I64(-LANES))
+    with cgutils.for_range_slice(builder, lines, whole, I64(LANES)) as (index, _):
+        step(index)
+    with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
+        step(whole, builder.sub(depth, whole))
+
+    # Adding even lanes to odd ones halves each sum's share of a vector, so two vectors become one.
+    folded = [builder.load(cell) for cell in sums]
+    for _ in range(LANES.bit_length() - 1):
+        folded += folded[-1:] * (len(folded) % 2)
+        folded = [
+            builder.fadd(*(shuffle(builder, a, b, range(parity, 2 * LANES, 2)) for parity in (0, 1)))
+            for a, b in zip(folded[::2], folded[1::2], strict=True)
+        ]
+    for number, (place, row) in enumerate((place, row) for place in places for row in rows):
+        value = builder.extract_element(folded[number // LANES], I32(number % LANES))
+        builder.store(value, builder.gep(out, [builder.add(place, row)]))
+
+
+@primitive(types.none, None, INT, INT, None, INT, INT, None, types.boolean, None, INT)
+def outer_tile(
+    builder: Any,
+    a: Any,
+    a_row: Any,
+    a_step: Any,
+    panel: Any,
+    vectors: Any,
+    depth: Any,
+    out: Any,
+    add: Any,
+    next_rows: Any = None,
+    next_stride: Any = None,
+) -> None:
+    """`out[r, :] (+)= sum over k of a[r * a_row + k * a_step] * panel[k, :]`, for ROWS rows.
+
+    `panel` and `out` are PANEL wide, of which the first `vectors` vectors count. If the panel holds pairs, so does `a`.
+    Meanwhile it asks the memory for the same depth of ROWS more rows, `next_stride` elements apart from `next_rows`.
+    """
+    paired = panel.kind.dtype == PAIR
+    for width in (1, 2, 3):
+        with builder.if_then(builder.icmp_signed("==", vectors, I64(width))):
+            places = [I64(row * PANEL + column * LANES) for row in range(ROWS) for column in range(width)]
+            sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in places]
+            with cgutils.for_range(builder, depth) as loop:
+                k = loop.index
+                if next_rows is not None:
+                    along = builder.mul(builder.and_(k, I64(-ROWS)), I64(1 + paired))
+                    across = builder.mul(builder.and_(k, I64(ROWS - 1)), next_stride)
+                    prefetch(builder, builder.gep(next_rows, [builder.add(across, along)]), locality=2)
+                line, column = builder.gep(panel, [builder.mul(k, I64(PANEL))]), builder.gep(a, [builder.mul(k, a_step)])
+                right = [read(builder, line, panel.kind.dtype, I64(number * LANES)) for number in range(width)]
+                for row in range(ROWS):
+                    left = broadcast(builder, builder.load(builder.gep(column, [builder.mul(I64(row), a_row)])))
+                    cells = sums[row * width : (row + 1) * width]
+                    _accumulate(builder, cells, [(b, left) for b in right], _add_pairs if paired else multiply_add)
+            with builder.if_then(add):
+                for place, cell in zip(places, sums, strict=True):
+                    builder.store(builder.fadd(builder.load(cell), read(builder, out, types.float32, place)), cell)
+            for place, cell in zip(places, sums, strict=True):
+                write(builder, out, place, builder.load(cell))
+
+
+@primitive(types.none, None, INT, None, INT)
+def transpose(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
+    """Transpose a square of LANES x LANES words."""
+    half = LANES // 2
+    rows = [read(builder, source, source.kind.dtype, builder.mul(I64(row), source_stride)) for row in range(LANES)]
+    for _ in range(LANES.bit_length() - 1):
+        rows = [
+            shuffle(builder, rows[row], rows[row + half], (start + i // 2 + i % 2 * LANES for i in range(LANES)))
+            for row in range(half)
+            for start in (0, half)
+        ]
+    for row, value in enumerate(rows):
+        write(builder, target, builder.mul(I64(row), target_stride), value)
+
+
+@primitive(INT, None)
+def per_word(builder: Any, panel: Any) -> Any:
+    """The values in each word of a panel: 1, or 2 for pairs."""
+    return I64(2 if panel.kind.dtype == PAIR else 1)
+
+
+@primitive(vector, None, None, INT, INT)
+def load_words(builder: Any, panel: Any, source: Any, index: Any, count: Any = None) -> Any:
+    """A vector of words in the form that `panel` holds, from `source[index:]`; with `count`, from that many values."""
+    low = read(builder, source, source.kind.dtype, index, count)
+    if panel.kind.dtype != PAIR:
+        return low
+    rest = None if count is None else builder.sub(count, I64(LANES))
+    high = read(builder, source, source.kind.dtype, builder.add(index, I64(LANES)), rest)
+    if source.kind.dtype == types.float32:
+        rounded = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat(), 2 * LANES), high, low)
+        return builder.bitcast(rounded, FLOATS)
+    # Narrower values are exact in bfloat16: keep the upper half of each float32.
+    halves = [builder.bitcast(value, ir.VectorType(ir.IntType(16), 2 * LANES)) for value in (low, high)]
+    return builder.bitcast(shuffle(builder, *halves, range(1, 4 * LANES, 2)), FLOATS)

@@ -1,0 +1,28 @@
+"""Where compiled code is kept between processes."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder(name: str) -> Path:
+    """A folder under `BLOCKLOOM_CACHE_DIR` or the user's cache; one that ends with the process if that is read-only."""
+    root = os.environ.get("BLOCKLOOM_CACHE_DIR") or platformdirs.user_cache_dir("blockloom")
+    folder = Path(root).expanduser().absolute() / name
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder if os.access(folder, os.W_OK) else _temporary(name)
+    except OSError:
+        return _temporary(name)
+
+
+@cache
+def _temporary(name: str) -> Path:
+    folder = tempfile.mkdtemp(prefix="blockloom-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,182 @@
+"""Each CPU kernel against its op's reference."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from helpers import assert_close
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blockloom.blocks import ops
+from blockloom.blocks.cpu import runtime, target
+
+pytestmark = pytest.mark.skipif(not target.SUPPORTED, reason="this processor runs the portable ops")
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+threads = st.sampled_from([1, 2, 3])
+layouts = st.sampled_from(["dense", "sliced", "strided"])
+
+
+@contextmanager
+def launching(count):
+    """Run on `count` threads, and insist that a kernel ran."""
+    before, launches = torch.get_num_threads(), []
+    torch.set_num_threads(count)
+    try:
+        with runtime.observe(lambda address, parts, arguments: launches.append(parts)):
+            yield
+    finally:
+        torch.set_num_threads(before)
+    assert 1 <= max(launches) <= count
+
+
+def noise(*shape, layout="dense"):
+    """Random values; whatever lies between them in memory is NaN."""
+    values = torch.randn(shape)
+    if layout == "dense":
+        return values
+    room = torch.full((*shape[:-1], 2 * shape[-1] + 3), torch.nan)
+    return (room[..., 3 : 3 + shape[-1]] if layout == "sliced" else room[..., 3::2]).copy_(values)
+
+
+def weights(dtype, *shape):
+    return torch.randint(-127, 128, shape, dtype=dtype) if dtype == torch.int8 else torch.randn(shape).to(dtype)
+
+
+def representable(x, dtype):
+    """Products with bfloat16 weights may round their input, so give them one that rounding doesn't change."""
+    return x.copy_(x.bfloat16()) if dtype == torch.bfloat16 else x
+
+
+sizes = st.one_of(st.integers(1, 70), st.sampled_from([127, 128, 129, 260, 511, 1024, 1061]))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
+@given(tokens=st.integers(1, 110), n=sizes, k=sizes, layout=layouts, precise=st.booleans(), count=threads)
+def test_linear(dtype, tokens, n, k, layout, precise, count):
+    torch.manual_seed(0)
+    x, weight = noise(tokens, k, layout=layout), weights(dtype, n, k)
+    x = x if precise else representable(x, dtype)
+    with launching(count):
+        y = ops.linear(x, weight, precise)
+    assert_close(y, x.double() @ weight.double().T, 1e-5)
+
+
+def test_linear_rounds_its_input_no_more_than_to_bfloat16():
+    torch.manual_seed(0)
+    x, weight = noise(40, 300), weights(torch.bfloat16, 50, 300)
+    rounded = x.bfloat16() if target.BF16_DOT else x
+    assert_close(ops.linear(x, weight), rounded.double() @ weight.double().T, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
+@given(
+    tokens=st.sampled_from([1, 2, 5, 9, 33, 150]),
+    experts=st.integers(1, 6),
+    top_k=st.integers(1, 3),
+    shared=st.booleans(),
+    n=sizes,
+    k=sizes,
+    layout=layouts,
+    count=threads,
+)
+def test_expert_linear(dtype, tokens, experts, top_k, shared, n, k, layout, count):
+    torch.manual_seed(0)
+    x = representable(noise(2, tokens, 1 if shared else top_k, k, layout=layout), dtype)
+    weight = weights(dtype, experts, n, k)
+    choices = torch.randint(-1, experts, (2, tokens, top_k))
+    choices[choices == 2] = 0  # a crowded expert, and an idle one
+    with launching(count):
+        y = ops.expert_linear(x, weight, choices)
+    with ops.reference_ops():
+        assert_close(y, ops.expert_linear(x.double(), weight, choices), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@given(
+    counts=st.lists(st.integers(0, 20), min_size=1, max_size=3),
+    channels=sizes,
+    states=st.sampled_from([1, 3, 16, 37]),
+    spread=st.sampled_from([1, 30]),
+    layout=layouts,
+    count=threads,
+)
+def test_scan(dtype, counts, channels, states, spread, layout, count):
+    torch.manual_seed(0)
+    rows, length, counts = len(counts), max(1, *counts), torch.tensor(counts)
+    u, dt, gate = (noise(rows, length, channels, layout=layout).mul_(spread) for _ in range(3))
+    b, c = (noise(rows, length, states, layout=layout) for _ in range(2))
+    arguments = (u, dt, b, c, gate, weights(dtype, states, channels), *weights(dtype, 2, channels))
+    state = noise(rows, states, channels)
+    expected_state = state.double()
+    with launching(count):
+        y = ops.selective_scan(*arguments, state, counts)
+    with ops.reference_ops():
+        expected = ops.selective_scan(*(tensor.double() for tensor in arguments), expected_state, counts)
+    real = torch.arange(length) < counts[:, None]
+    assert y.isfinite().all()
+    assert_close(y[real], expected[real], 1e-5)
+    assert_close(state, expected_state, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 70)), min_size=1, max_size=3),
+    limit=st.sampled_from([1, 2, 3, 70]),
+    groups=st.integers(1, 3),
+    repeat=st.integers(1, 5),
+    size=st.sampled_from([1, 6, 16, 33, 64, 80]),
+    sharpness=st.sampled_from([1, 8]),
+    layout=layouts,
+    count=threads,
+)
+def test_attention_reads_only_the_filled_cache(dtype, rows, limit, groups, repeat, size, sharpness, layout, count):
+    torch.manual_seed(0)
+    lengths, counts = torch.tensor(rows).T
+    counts = counts.clamp(max=limit)
+    length, entries = max(1, int(counts.max())), int((lengths + counts).max()) + 3
+    real = torch.arange(length) < counts[:, None]
+    visible = torch.where(real, lengths[:, None] + torch.arange(length) + 1, 1)
+    q = noise(len(rows), length, groups * repeat, size, layout=layout).mul_(sharpness)
+    keys, values = weights(dtype, 2, len(rows), groups, entries, size)
+    with ops.reference_ops():
+        expected = ops.attention(q.double(), keys, values, visible, counts)
+    unfilled = (torch.arange(entries) >= (lengths + counts)[:, None])[:, None, :, None]
+    with launching(count):
+        y = ops.attention(q, *(cache.masked_fill(unfilled, torch.nan) for cache in (keys, values)), visible, counts)
+    assert y.isfinite().all()
+    assert_close(y[real], expected[real], 2e-5)
+
+
+def run_python(*arguments, **environment):
+    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(target.LANES <= 8, reason="the other tests already run the narrow kernels")
+def test_the_kernels_for_avx2():
+    selection = ["-k", "(dtype1 or dtype2) and not avx2"]
+    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, *selection, **features)
+
+
+def test_a_second_process_reuses_kernels_and_rebuilds_damaged_ones(tmp_path):
+    program = (
+        "import sys, torch; from blockloom.blocks import ops;"
+        "print(ops.linear(torch.ones(1, 5), torch.ones(2, 5)).tolist(), 'numba' in sys.modules)"
+    )
+
+    def run():
+        return run_python("-c", program, BLOCKLOOM_CACHE_DIR=str(tmp_path)).strip()
+
+    assert run() == "[[5.0, 5.0]] True"
+    assert run() == "[[5.0, 5.0]] False"
+    first, second = (tmp_path / "kernels").iterdir()
+    first.write_bytes(second.read_bytes())  # intact, but another kernel's
+    second.write_bytes(second.read_bytes()[:-100])
+    assert run() == "[[5.0, 5.0]] True"
