@@ -1,0 +1,145 @@
+"""What a family is, and the translation between its configs and specs."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from ..errors import SpecError
+from ..model import ModelSpec, _assign, parse_spec
+from .classifier import read_classifier, write_classifier
+from .fitting import explicit
+from .tensors import TensorTable
+
+Data = dict[str, Any]
+
+# Fields that change the arithmetic in ways that we don't implement, with the values that switch them off.
+_REFUSED: Mapping[str, tuple[Any, ...]] = {
+    "quantization_config": (),
+    "compression_config": (),
+    "sliding_window": (),
+    "attention_chunk_size": (),
+    "per_layer_config": ({},),
+    "pruned_heads": ({},),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "add_cross_attention": (False,),
+    "rope_interleaved": (False,),
+}
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One config field: transformers' default for it, and the spec fields, as dotted paths, that take its value."""
+
+    key: str
+    default: Any
+    paths: str
+    """Separated by spaces."""
+    read: Callable[[Any], Any] = _same
+    """From their value to ours. It raises ValueError for one that we don't implement."""
+    write: Callable[[Any], Any] = _same
+    """From our value to theirs."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """One `model_type`."""
+
+    model_type: str
+    title: str
+    language_model: str
+    """The class that `architectures` names."""
+    classifier: str | None
+    template: Data
+    """The spec, short of what the settings fill in. It has at most one block of each kind."""
+    settings: Sequence[Setting]
+    read_rest: Callable[[Data, Data], None]
+    """Given the config with its defaults, completes the spec's data where no `Setting` can. May raise ValueError."""
+    write_rest: Callable[[ModelSpec, Data], None]
+    """Given the spec, completes the config in the same way."""
+    tensors: TensorTable
+    other_spellings: Sequence[TensorTable] = ()
+    """Changes to the table under which a checkpoint loads too."""
+    derived_tensors: Sequence[str] = ()
+    """Patterns of stored tensors that follow from the config, and that loading passes over."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Second names of config fields."""
+    defaults: Data = field(default_factory=dict)
+    """transformers' defaults for the fields that have no `Setting`."""
+
+    def complete(self, config: Mapping[str, Any]) -> Data:
+        """The config with its defaults, and with each field under its first name."""
+        renamed = {key: config[alias] for alias, key in self.aliases.items() if alias in config}
+        return self.defaults | {setting.key: setting.default for setting in self.settings} | dict(config) | renamed
+
+    def tables(self, spec: ModelSpec) -> list[TensorTable]:
+        """Each way to name the tensors of `spec`. The first is the published one, which we write."""
+        head = {"head.out": "score"} if spec.head.num_labels else {}
+        return [{**self.tensors, **changes, **head} for changes in ({}, *self.other_spellings)]
+
+    def to_spec(self, config: Mapping[str, Any], origin: str) -> ModelSpec:
+        try:
+            data = self._spec_data(self.complete(config))
+        except ValueError as error:
+            raise SpecError(f"{origin}: {error}") from None
+        try:
+            return parse_spec(data, origin)
+        except SpecError as error:
+            message = str(error)
+            for setting in self.settings:  # speak of the fields that the user wrote
+                for path in setting.paths.split():
+                    message = message.replace(f" {path}:", f" {setting.key}:")
+            raise SpecError("\n".join(dict.fromkeys(message.splitlines()))) from None
+
+    def _spec_data(self, config: Data) -> Data:
+        for key, harmless in _REFUSED.items():
+            if config.get(key) not in (None, *harmless):
+                raise ValueError(f"{key} is {config[key]!r:.80}, which Blockloom does not implement")
+        data = copy.deepcopy(self.template)
+        for setting in self.settings:
+            try:
+                value = setting.read(config[setting.key])
+            except ValueError as error:
+                raise ValueError(f"{setting.key}: {error}") from None
+            for path in setting.paths.split():
+                _assign(data, path, value)
+        if self._classifies(config.get("architectures")):
+            data["head"] |= read_classifier(config)
+        self.read_rest(config, data)
+        return data
+
+    def _classifies(self, architectures: Any) -> bool:
+        known = [name for name in (self.language_model, self.classifier) if name]
+        first = architectures[0] if architectures and isinstance(architectures, list) else architectures or known[0]
+        folded = [name.lower() for name in known]  # early checkpoints wrote LLaMA
+        if str(first).lower() not in folded:
+            raise ValueError(f"architectures is {architectures!r:.80}, but Blockloom reads only {' and '.join(known)}")
+        return str(first).lower() != folded[0]
+
+    def to_config(self, spec: ModelSpec) -> Data:
+        """The nearest config. It computes what the spec does only if the spec's `twin` does."""
+        first = {placed.block.kind: placed.block for placed in reversed(spec.placements)}
+        roles = {name: first.get(block["kind"]) for name, block in self.template["blocks"].items()}
+        data = spec.to_dict() | {"blocks": {name: explicit(block, spec) for name, block in roles.items() if block}}
+        config: Data = {"model_type": self.model_type, "architectures": [self.language_model]}
+        for setting in self.settings:
+            config[setting.key] = setting.default
+            for path in reversed(setting.paths.split()):  # the first path that the spec has wins
+                with suppress(KeyError, TypeError):
+                    config[setting.key] = setting.write(reduce(getitem, path.split("."), data))
+        if spec.head.num_labels and self.classifier:
+            config |= {"architectures": [self.classifier]} | write_classifier(spec.head)
+        self.write_rest(spec, config)
+        return config
+
+    def twin(self, spec: ModelSpec) -> ModelSpec:
+        """The member of this family that is nearest to `spec`."""
+        return self.to_spec(self.to_config(spec), self.title)

@@ -1,0 +1,76 @@
+"""Whether another format can hold a spec: translate it as well as possible, translate it back, and compare."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..block import BlockSpec
+from ..errors import SpecError
+from ..kinds import AttentionSpec, MambaSpec, SwitchSpec
+from ..model import SLOTS, ModelSpec
+
+_TRAINING_ONLY = {"init_std", "dropout", "router_jitter", "balance_loss_weight", "z_loss_weight"}
+_SPELLING = {"version", "name", "blocks", "schedule"}
+_SHOWN = 6
+
+
+def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
+    """The block's fields, written so that blocks which compute the same are equal."""
+    data, width = block.model_dump(mode="json"), spec.hidden_size
+    if isinstance(block, AttentionSpec):
+        data |= {"num_kv_heads": block.kv_heads, "head_dim": block.head_size(width)}
+        if block.rope and (scaling := block.rope.scaling) and scaling.type == "linear":
+            data["rope"]["scaling"] = {"type": "linear", "factor": scaling.factor}
+    elif isinstance(block, MambaSpec):
+        data["dt_rank"] = block.rank(width)
+    elif isinstance(block, SwitchSpec):
+        data["expert_capacity"] = block.expert_capacity or spec.learned_positions  # no row can ask for more
+    return data
+
+
+def nearest(spec: ModelSpec, twins: Mapping[str, Callable[[ModelSpec], ModelSpec]], target: str) -> str:
+    """The first family whose twin of `spec` computes the same, or else an error that lists the smallest difference."""
+    misfits = []
+    for title, make_twin in twins.items():
+        try:
+            twin = make_twin(spec)
+        except SpecError as error:
+            misfits.append((len(SLOTS) * spec.num_layers + 1, 1, title, [str(error).removeprefix(f"{title}: ")]))
+            continue
+        misplaced = list(_misplaced(spec, twin, title))
+        problems = misplaced[:1] + list(dict.fromkeys(_changed_fields(spec, twin, title)))
+        if not problems:
+            return title
+        foreign = {placed.block.kind for placed in spec.placements} - {block.kind for block in twin.blocks.values()}
+        misfits.append((len(foreign), len(problems), title, problems))
+    *_, title, problems = min(misfits)
+    shown = problems[:_SHOWN] + [f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
+    raise SpecError("\n  ".join([f"{spec.name} fits no {target} architecture. The nearest is {title}:", *shown]))
+
+
+def _misplaced(spec: ModelSpec, twin: ModelSpec, title: str) -> Iterator[str]:
+    for index, layers in enumerate(zip(spec.layers, twin.layers, strict=True)):
+        for slot in SLOTS:
+            ours, theirs = (getattr(getattr(layer, slot), "kind", "nothing") for layer in layers)
+            if ours != theirs:
+                yield f"schedule.{slot} puts {ours} in layer {index}, where {title} has {theirs}"
+
+
+def _changed_fields(spec: ModelSpec, twin: ModelSpec, title: str) -> Iterator[str]:
+    ours, theirs = (each.model_dump(mode="json", exclude=_SPELLING) for each in (spec, twin))
+    yield from _differences("", ours, theirs, title)
+    for placed in spec.placements:
+        other = getattr(twin.layers[placed.layer], placed.slot)
+        if other is not None and other.kind == placed.block.kind:
+            yield from _differences(
+                f"blocks.{placed.name}.", explicit(placed.block, spec), explicit(other, twin), title
+            )
+
+
+def _differences(path: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], title: str) -> Iterator[str]:
+    for key, value in ours.items():
+        other = theirs.get(key)
+        if isinstance(value, dict) and isinstance(other, dict):
+            yield from _differences(f"{path}{key}.", value, other, title)
+        elif value != other and key not in _TRAINING_ONLY:
+            yield f"{path}{key} is {json.dumps(value)}, where {title} needs {json.dumps(other)}"

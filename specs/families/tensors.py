@@ -1,0 +1,59 @@
+"""Tables of tensor names: where another format keeps each of our tensors.
+
+A key is the name of a tensor, or of a module, whose `.weight` and `.bias` then carry over. Inside a layer it starts
+with the block's kind (`attention.qkv`), or with its slot for what stands around the block (`mixer.norm`).
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..block import BlockSpec
+from ..errors import CheckpointError
+from ..model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of their tensors. Several parts share the output rows of one of ours, in order."""
+
+    name: str
+    """May hold `{layer}`. With `{expert}`, each expert of our stack is a tensor of its own."""
+    share: Callable[[Any], int] = lambda block: 1
+    """Its share of the rows, relative to the other parts, given the block's spec."""
+    layout: str | None = None
+    """An einops pattern from our axes to theirs. Loading reverses it."""
+    axes: Callable[[Any], Mapping[str, int]] = lambda block: {}
+    """The lengths that the pattern needs, given the block's spec."""
+
+
+TensorTable = Mapping[str, str | Part | tuple[Part, ...]]
+
+
+def locate(table: TensorTable, spec: ModelSpec, name: str) -> tuple[list[Part], BlockSpec | None]:
+    """The parts, under their full names, that hold our tensor `name`; and the block that it belongs to."""
+    key, layer, block = name, "", None
+    if name.startswith("layers."):
+        _, layer, slot, rest = name.split(".", 3)
+        block = getattr(spec.layers[int(layer)], slot)
+        key = block.kind + rest.removeprefix("block") if rest.startswith("block.") else f"{slot}.{rest}"
+    module, _, leaf = key.rpartition(".")
+    entry, suffix = (table[key], "") if key in table else (table.get(module), f".{leaf}")
+    if entry is None:
+        raise CheckpointError(f"the format has no place for the tensor {name}")
+    parts = (Part(entry),) if isinstance(entry, str) else (entry,) if isinstance(entry, Part) else entry
+    return [replace(part, name=part.name.replace("{layer}", layer) + suffix) for part in parts], block
+
+
+def qkv(query: str, key: str, value: str) -> tuple[Part, Part, Part]:
+    """Our fused projection as three."""
+    return (
+        Part(query, lambda block: block.num_heads),
+        Part(key, lambda block: block.kv_heads),
+        Part(value, lambda block: block.kv_heads),
+    )
+
+
+def gate_and_up(gate: str, up: str) -> tuple[Part, Part]:
+    """Our fused gated projection as two."""
+    return Part(gate), Part(up)
