@@ -1,0 +1,60 @@
+"""transformers' format, through the families' tables."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from blockloom.specs.cost import dtype_name
+from blockloom.specs.errors import CheckpointError
+from blockloom.specs.families import config_from_spec, family_of
+from blockloom.specs.families.generation import TOKEN_IDS, config_from_settings, settings_from_config
+from blockloom.specs.families.tensors import TensorTable, locate
+from blockloom.specs.loading import CONFIG
+from blockloom.specs.sources import read_json
+
+from ..model import Model
+from .links import Link, table_links
+from .stored import Outgoing, Stored
+from .weights import equal
+
+GENERATION_CONFIG = "generation_config.json"
+
+
+class TransformersReader:
+    """What a folder's configs say."""
+
+    def __init__(self, folder: Path, origin: str) -> None:
+        config = read_json(folder / CONFIG)
+        self.origin, self.family = origin, family_of(config, origin)
+        self.spec = self.family.to_spec(config, origin)
+        self.dtype = config.get("dtype") or config.get("torch_dtype")
+        settings = self.family.complete(config)
+        if (folder / GENERATION_CONFIG).is_file():
+            settings = {key: settings.get(key) for key in TOKEN_IDS} | read_json(folder / GENERATION_CONFIG)
+        self.generation = settings_from_config(settings, origin)
+
+    def link(self, model: Model, stored: dict[str, Stored]) -> list[Link]:
+        """The skeleton's links, in the spelling that the files use. Tensors that say nothing new leave `stored`."""
+        for name in [name for name in stored if any(fnmatchcase(name, p) for p in self.family.derived_tensors)]:
+            del stored[name]
+        tables = self.family.tables(self.spec)
+        if self.spec.head.tied:
+            self._merge_tied(tables[0], stored)
+        spellings = (table_links(model, table) for table in tables)
+        return max(spellings, key=lambda links: sum(link.name in stored for link in links))
+
+    def _merge_tied(self, table: TensorTable, stored: dict[str, Stored]) -> None:
+        """A tied matrix may be stored under either of its names, or both."""
+        embedding, head = (locate(table, self.spec, f"{ours}.weight")[0][0].name for ours in ("embedding", "head.out"))
+        copy = stored.pop(head, None)
+        if copy and stored.setdefault(embedding, copy) is not copy and not equal(stored[embedding], copy):
+            raise CheckpointError(f"{self.origin}: {head} differs from {embedding}, though tie_word_embeddings is on")
+
+
+def export_transformers(model: Model) -> tuple[dict[str, dict[str, Any]], list[Outgoing]]:
+    """The JSON files and the tensors. int8 weights become the floating-point values that they stand for."""
+    generation, dtype = config_from_settings(model.generation), dtype_name(model.dtype)
+    config = {key: generation[key] for key in TOKEN_IDS} | config_from_spec(model.spec)
+    config |= {"dtype": dtype, "torch_dtype": dtype}
+    links = table_links(model, family_of(config, model.spec.name).tables(model.spec)[0])
+    return {CONFIG: config, GENERATION_CONFIG: generation}, [link.outgoing(model.dtype) for link in links]

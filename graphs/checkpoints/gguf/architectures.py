@@ -1,0 +1,128 @@
+"""What llama.cpp's Jamba and Llama can compute, what they call each tensor, and the settings that they read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from blockloom.blocks.attention import rope_frequencies
+from blockloom.specs import ModelSpec
+from blockloom.specs.families.fitting import nearest
+from blockloom.specs.families.jamba import JAMBA
+from blockloom.specs.families.llama import LLAMA
+from blockloom.specs.families.tensors import Part, TensorTable, gate_and_up, qkv
+from blockloom.specs.kinds import RopeSpec
+
+from ...model import Model
+from ..links import table_links
+from ..stored import Outgoing
+
+_Q, _K, _V = qkv("blk.{layer}.attn_q", "blk.{layer}.attn_k", "blk.{layer}.attn_v")
+_TENSORS: TensorTable = {
+    "embedding": "token_embd",
+    "head.norm": "output_norm",
+    "head.out": "output",
+    "mixer.norm": "blk.{layer}.attn_norm",
+    "ffn.norm": "blk.{layer}.ffn_norm",
+    "attention.qkv": (_Q, _K, _V),
+    "attention.out": "blk.{layer}.attn_output",
+    "mamba.in_proj": "blk.{layer}.ssm_in",
+    "mamba.conv_weight": Part("blk.{layer}.ssm_conv1d.weight", layout="tap channel -> channel tap"),
+    "mamba.conv_bias": "blk.{layer}.ssm_conv1d.bias",
+    "mamba.x_proj": "blk.{layer}.ssm_x",
+    "mamba.dt_norm": "blk.{layer}.ssm_dt_norm",
+    "mamba.b_norm": "blk.{layer}.ssm_b_norm",
+    "mamba.c_norm": "blk.{layer}.ssm_c_norm",
+    "mamba.dt_proj": "blk.{layer}.ssm_dt",
+    "mamba.dt_bias": "blk.{layer}.ssm_dt.bias",
+    "mamba.A_log": Part("blk.{layer}.ssm_a", layout="state channel -> channel state"),
+    "mamba.D": "blk.{layer}.ssm_d",
+    "mamba.out_proj": "blk.{layer}.ssm_out",
+    "mlp.up": gate_and_up("blk.{layer}.ffn_gate", "blk.{layer}.ffn_up"),
+    "mlp.down": "blk.{layer}.ffn_down",
+    "moe.router": "blk.{layer}.ffn_gate_inp",
+    "moe.up": gate_and_up("blk.{layer}.ffn_gate_exps", "blk.{layer}.ffn_up_exps"),
+    "moe.down": "blk.{layer}.ffn_down_exps",
+}
+# We rotate element i of a head with element i + d/2; llama.cpp rotates neighbours.
+_PAIRED = "(head half pair) ... -> (head pair half) ..."
+_ROTARY: TensorTable = {
+    "attention.qkv": (
+        replace(_Q, layout=_PAIRED, axes=lambda block: {"head": block.num_heads, "half": 2}),
+        replace(_K, layout=_PAIRED, axes=lambda block: {"head": block.kv_heads, "half": 2}),
+        _V,
+    )
+}
+_FIXED = {"hidden_act": "silu", "architectures": None}
+
+
+def _jamba_twin(spec: ModelSpec) -> ModelSpec:
+    """llama.cpp's Jamba has fewer settings than transformers', but takes its layers in any order."""
+    config = JAMBA.to_config(spec) | _FIXED | {"mamba_expand": 2, "mamba_proj_bias": False, "head_dim": None}
+    twin = JAMBA.to_spec(config, JAMBA.title)
+    names = {block.kind: name for name, block in twin.blocks.items()}
+    mixers = ["attn" if layer.mixer and layer.mixer.kind == "attention" else "ssm" for layer in spec.layers]
+    ffns = [names.get("moe", "dense") if layer.ffn and layer.ffn.kind == "moe" else "dense" for layer in spec.layers]
+    return twin.replace({"schedule": {"mixer": [{"pattern": mixers}], "ffn": [{"pattern": ffns}]}})
+
+
+def _llama_twin(spec: ModelSpec) -> ModelSpec:
+    return LLAMA.to_spec(LLAMA.to_config(spec) | _FIXED, LLAMA.title)
+
+
+def architecture(spec: ModelSpec) -> str:
+    """llama.cpp's name for the architecture that computes `spec`. If none does, the error names the fields."""
+    return nearest(spec, {JAMBA.title: _jamba_twin, LLAMA.title: _llama_twin}, "GGUF").lower()
+
+
+def _first(spec: ModelSpec, kind: str) -> Any:
+    return next((placed.block for placed in spec.placements if placed.block.kind == kind), None)
+
+
+def add_settings(writer: Any, spec: ModelSpec) -> None:
+    config = (LLAMA if writer.arch == "llama" else JAMBA).to_config(spec)
+    writer.add_name(spec.name)
+    writer.add_vocab_size(spec.vocab_size)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(spec.num_layers)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_rms_eps(spec.norm.eps)
+    if writer.arch == "llama":
+        rope = _first(spec, "attention").rope
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_key_length(config["head_dim"])
+        writer.add_value_length(config["head_dim"])
+        writer.add_rope_dimension_count(config["head_dim"])
+        writer.add_rope_freq_base(rope.theta)
+        return
+    writer.add_head_count_kv([getattr(layer.mixer, "kv_heads", 0) for layer in spec.layers])  # none marks Mamba
+    writer.add_ssm_conv_kernel(config["mamba_d_conv"])
+    writer.add_ssm_inner_size(2 * spec.hidden_size)
+    writer.add_ssm_state_size(config["mamba_d_state"])
+    writer.add_ssm_time_step_rank(config["mamba_dt_rank"] if _first(spec, "mamba") else 1)
+    if _first(spec, "moe"):
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+
+
+def tensors(model: Model, arch: str) -> Iterator[Outgoing]:
+    """Every tensor that llama.cpp wants. The dtype of each is that of its values before they are encoded."""
+    spec = model.spec
+    for link in table_links(model, {**_TENSORS, **(_ROTARY if arch == "llama" else {})}):
+        tensor = link.outgoing(torch.float32)
+        if link.attribute == "A_log":
+            tensor = replace(tensor, pieces=(-piece.float().exp() for piece in tensor.pieces))
+        yield tensor
+    for placed in spec.placements:
+        if placed.block.kind == "mamba" and not getattr(placed.block, "conv_bias", True):  # not optional there
+            yield _whole(f"blk.{placed.layer}.ssm_conv1d.bias", torch.zeros(2 * spec.hidden_size))
+    if arch == "llama" and (attention := _first(spec, "attention")).rope.scaling:  # each frequency's divisor
+        size, plain = attention.head_size(spec.hidden_size), RopeSpec(theta=attention.rope.theta)
+        yield _whole("rope_freqs.weight", rope_frequencies(plain, size) / rope_frequencies(attention.rope, size))
+
+
+def _whole(name: str, values: torch.Tensor) -> Outgoing:
+    return Outgoing(name, tuple(values.shape), torch.float32, [values])

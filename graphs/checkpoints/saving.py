@@ -1,0 +1,110 @@
+"""Saving a model, and deciding which files of the target folder belong to the checkpoint that it replaces."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from blockloom.specs.errors import CheckpointError, InputError
+from blockloom.specs.loading import CONFIG, MANIFEST
+from blockloom.specs.sources import Source, read_json
+
+from ..model import Model
+from ..tokenizers import TOKENIZER_FILES, Tokenizer, has_tokenizer
+from .atomic import PREVIOUS, replacing_files
+from .foreign import GENERATION_CONFIG, export_transformers
+from .gguf import write_gguf
+from .native import export_native
+from .stored import write_safetensors
+from .weights import WEIGHT_FILE, WEIGHTS
+
+FORMATS = ("blockloom", "transformers", "gguf")
+
+_HAS_TOKENIZER = "saved_with_tokenizer"  # if false, a tokenizer in the folder is the user's own
+_TEMPLATES = "additional_chat_templates/*.jinja"
+# Without the wildcards of TOKENIZER_FILES, which would take in a user's unrelated `*.model`.
+_REPLACEABLE = (*(name for name in TOKENIZER_FILES if "*" not in name), "tokenizer.model", "spiece.model", _TEMPLATES)
+
+
+def save(model: Model, path: Source, format: str = "blockloom", tokenizer: Tokenizer | None = None) -> None:
+    """Write the model to a folder, or for GGUF to a file, with `tokenizer` or else the one that it was loaded with.
+
+    If the save fails or is killed, the checkpoint that was at `path` still loads.
+    """
+    if format not in FORMATS:
+        raise InputError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
+    if not isinstance(model, Model):
+        raise InputError(f"save takes a model from `build` or `load`, not a {type(model).__name__}")
+    if model.device.type == "meta":
+        raise InputError("a model on the meta device has no weights to save")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise InputError(f"tokenizer must come from `load_tokenizer`, not be a {type(tokenizer).__name__}")
+    source = None if tokenizer is not None else _tokenizer_source(model)
+    if format == "gguf":
+        write_gguf(model, path, tokenizer_folder=source, tokenizer=tokenizer)
+        return
+    folder = Path(path).expanduser()
+    documents, tensors = export_native(model) if format == "blockloom" else export_transformers(model)
+    if CONFIG in documents and (folder / CONFIG).exists() and CONFIG not in _descriptions(folder):
+        raise CheckpointError(f"{folder / CONFIG}: is not a model's config, and saving would overwrite it")
+    with replacing_files(folder, _outdated) as new:
+        _write_tokenizer(tokenizer, source, new)
+        documents[MANIFEST if format == "blockloom" else CONFIG][_HAS_TOKENIZER] = has_tokenizer(new)
+        for name, document in documents.items():
+            (new / name).write_text(json.dumps(document, indent=2) + "\n")
+        write_safetensors(new / WEIGHTS, tensors)
+    if source and source.name == PREVIOUS and not source.exists():  # loaded after a killed save, which is now tidied
+        model.tokenizer_folder = str(folder.absolute())
+
+
+def _tokenizer_source(model: Model) -> Path | None:
+    if model.tokenizer_folder is None:
+        return None
+    if not has_tokenizer(Path(model.tokenizer_folder)):  # no reason to lose the weights
+        warnings.warn(f"the tokenizer is gone from {model.tokenizer_folder}: saving without one", stacklevel=3)
+        return None
+    return Path(model.tokenizer_folder)
+
+
+def _write_tokenizer(tokenizer: Tokenizer | None, source: Path | None, new: Path) -> None:
+    if tokenizer is not None:
+        try:
+            tokenizer.save_pretrained(str(new))
+        except Exception as error:  # the tokenizers library raises plain Exception for a full disk
+            raise CheckpointError(f"{new.parent}: cannot save the tokenizer ({error})") from error
+    elif source is not None:
+        for name in _matching(source, (*TOKENIZER_FILES, _TEMPLATES)):
+            (new / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, new / name)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    return [path.relative_to(folder).as_posix() for p in patterns for path in folder.glob(p) if path.is_file()]
+
+
+def _descriptions(folder: Path) -> dict[str, dict[str, Any]]:
+    """The files that make `folder` a checkpoint. A `config.json` can be anyone's."""
+    found: dict[str, dict[str, Any]] = {MANIFEST: {}} if (folder / MANIFEST).exists() else {}
+    for name in (MANIFEST, CONFIG):
+        with suppress(CheckpointError):
+            document = read_json(folder / name)
+            if name == MANIFEST or "model_type" in document:
+                found[name] = document
+    return found
+
+
+def _outdated(folder: Path, new: Path) -> Iterator[str]:
+    """The files that would shadow the new checkpoint, or be taken for a part of it."""
+    descriptions = _descriptions(folder)
+    yield from descriptions
+    if CONFIG in descriptions:
+        yield GENERATION_CONFIG
+    if descriptions:
+        yield from (path.name for path in folder.iterdir() if WEIGHT_FILE.fullmatch(path.name))
+    is_tokenizer = bool(_matching(folder, ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "emoji.json")))
+    came_with_model = any(document.get(_HAS_TOKENIZER, True) for document in descriptions.values())
+    if is_tokenizer and (came_with_model or has_tokenizer(new)):
+        yield from _matching(folder, _REPLACEABLE)
