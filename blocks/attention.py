@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import AttentionSpec, RopeSpec
 
 from . import ops
@@ -39,8 +38,6 @@ class Attention(Block):
     def _weights(self, q: Tensor, keys: Tensor, context: Context, dropout: float) -> Tensor:
         weights = ops.attention_weights(q, keys, context.visible)  # [B, H, T, S]
         if context.head_mask is not None:
-            if len(context.head_mask) != self.heads:
-                raise InputError(f"head_mask has {len(context.head_mask)} heads, but a layer has {self.heads}")
             weights = weights * context.head_mask.to(weights.dtype)[:, None, None]
         if context.record.attentions is not None:
             context.record.attentions.append(weights)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from blockloom.specs import ModelSpec
 from blockloom.specs.cost import dtype_name, require_count
-from blockloom.specs.errors import InputError
+
+from .inputs import as_tensor, check_indices
 
 
 @dataclass(eq=False)
@@ -61,12 +62,8 @@ class Cache:
 
     def select(self, rows: Sequence[int] | Tensor) -> "Cache":
         """A new cache that holds the given rows, in that order. A row may repeat."""
-        index = torch.as_tensor(rows, device=self.lengths.device)
-        if index.ndim != 1 or not len(index) or index.is_floating_point() or index.dtype == torch.bool:
-            raise InputError("rows must be a list of at least one row index")
-        if index.min() < 0 or index.max() >= self.batch_size:
-            raise InputError(f"rows must lie in 0..{self.batch_size - 1}, not {index.tolist()}")
-        return self._map(lambda tensor: tensor[index.long()])
+        index = check_indices("rows", as_tensor("rows", rows, self.lengths.device, (None,)), self.batch_size)
+        return self._map(lambda tensor: tensor[index])
 
     def first_rows(self, count: int) -> "Cache":
         """The first rows, sharing this cache's memory."""

@@ -77,6 +77,20 @@ def as_spout(spec: ModelSpec, spout: Any, device: torch.device, batch_size: int)
     return as_tensor("spout", spout, device, (batch_size, size), (1, size), (size,)).expand(batch_size, size)
 
 
+def as_head_mask(spec: ModelSpec, head_mask: Any, device: torch.device) -> Tensor | None:
+    """A factor for each head of each layer. A single row serves every layer."""
+    if head_mask is None:
+        return None
+    factors = as_tensor("head_mask", head_mask, device, (None,), (spec.num_layers, None))
+    heads = [placed.block.maskable_heads for placed in spec.placements if placed.block.maskable_heads]
+    if not heads:
+        raise InputError(f"{spec.name} takes no head_mask: it has no attention heads")
+    for count in heads:
+        if count != factors.shape[-1]:
+            raise InputError(f"head_mask has {factors.shape[-1]} heads, but a layer has {count}")
+    return factors.expand(spec.num_layers, -1)
+
+
 def check_room(needed: int, what: str, max_length: int | None, learned_positions: int | None) -> None:
     """Refuse a row of `needed` entries, described by `what`, that outgrows the cache or the position table."""
     if learned_positions is not None and needed > learned_positions:

@@ -3,20 +3,25 @@
 import torch
 from torch import Tensor
 
-from blockloom.blocks import Context
+from blockloom.blocks import Context, Record
 
 
 class Packing:
-    """Moves each row's real tokens to its front, wherever its pads were, and moves results back."""
+    """Moves each row's real tokens to its front, wherever its pads were, and moves results back.
 
-    def __init__(self, mask: Tensor | None, batch_size: int, length: int, device: torch.device) -> None:
+    A traced call cannot count its real tokens, so it keeps all its columns, or the `room` that a cache has for them.
+    """
+
+    def __init__(
+        self, mask: Tensor | None, batch_size: int, length: int, device: torch.device, room: int | None = None
+    ) -> None:
         self.length = length
         self.order: Tensor | None = None  # [B, T], the caller's column of each packed token
         if mask is None:
             self.counts = torch.full((batch_size,), length, device=device)
             return
         self.counts = mask.sum(1)
-        width = length if torch.compiler.is_compiling() else max(1, int(self.counts.max()))
+        width = min(length, room or length) if torch.compiler.is_compiling() else max(1, int(self.counts.max()))
         self.order = (~mask).byte().argsort(dim=1, stable=True)[:, :width]
         self.real = torch.arange(width, device=device) < self.counts.unsqueeze(1)
 
@@ -55,6 +60,7 @@ def locate(
 
     Attention doesn't depend on the order of its keys. So the tokens of a `prefix` [B, T] take the first free entries,
     and what a token may see, the prefix and everything before itself, is always one run from the start of the cache.
+    `width` must not exceed `max_length`, or a pad would share a real token's slot.
     """
     column = torch.arange(width, device=lengths.device)
     start, mask = lengths.unsqueeze(1), column < counts.unsqueeze(1)
@@ -71,4 +77,5 @@ def locate(
         slots=torch.where(slots < max_length, slots, slots - max_length),  # only pads wrap, and they write nothing
         visible=torch.where(mask, visible, 1),
         in_prompt=torch.zeros_like(mask) if generated else mask.clone(),
+        record=Record(),  # given here, because Dynamo cannot trace the field's default factory
     )

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from blockloom.blocks import Routing
 from blockloom.blocks.ops import widen
-from blockloom.specs.kinds import RoutedSpec
 from blockloom.specs.options import HeadSpec
 
 IGNORED = -100
@@ -47,11 +46,12 @@ def router_losses(routings: Sequence[Routing], mask: Tensor) -> tuple[Tensor, Te
 
     As in Jamba, layers with the same block pool their tokens. Different blocks count by their number of layers.
     """
-    pools: dict[RoutedSpec, list[Routing]] = defaultdict(list)
+    pools: dict[tuple[object, ...], list[Routing]] = defaultdict(list)
     for routing in routings:
-        pools[routing.spec].append(routing)
+        pools[tuple(routing.spec.__dict__.values())].append(routing)  # Dynamo cannot trace pydantic's hash
     terms = []
-    for spec, pool in pools.items():
+    for pool in pools.values():
+        spec = pool[0].spec
         logits = torch.stack([routing.logits for routing in pool])  # [layers, B, T, E]
         choices = torch.stack([routing.choices for routing in pool])
         weight = mask.unsqueeze(-1).to(logits.dtype) / (len(pool) * mask.sum().clamp(min=1))  # averages real tokens

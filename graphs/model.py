@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -113,30 +114,30 @@ class Model(nn.Module):
     ) -> Output:
         """Run [B, T] tokens. With a `cache` they continue its rows, it advances in place, and no gradients are kept."""
         spec, device = self.spec, self.device
+        if cache is not None and not isinstance(cache, Cache):
+            raise InputError(f"cache must come from model.new_cache, not be a {type(cache).__name__}")
         tokens, mask = self._tokens(input_ids, inputs_embeds, attention_mask, cache is not None)
         rows, length = shape = tokens.shape[0], tokens.shape[1]
-        packing = Packing(mask, rows, length, device)
+        packing = Packing(mask, rows, length, device, cache.max_length if cache else None)
         packed = packing.pack(tokens)
         if input_ids is not None:
             packed = inputs.check_indices("input_ids", packed, spec.vocab_size)
         prefix = inputs.as_prefix(spec, token_type_ids, device, shape)
+        prefix = None if prefix is None else packing.pack(prefix)
         spout = inputs.as_spout(spec, spout, device, rows)
         if position_ids is not None:
             position_ids = inputs.as_tensor("position_ids", position_ids, device, shape, (1, length)).expand(shape)
             position_ids = inputs.check_indices("position_ids", packing.pack(position_ids), spec.learned_positions)
-        if head_mask is not None:
-            head_mask = inputs.as_tensor("head_mask", head_mask, device, (None,), (spec.num_layers, None))
-            head_mask = head_mask.expand(spec.num_layers, -1)
+        head_mask = inputs.as_head_mask(spec, head_mask, device)
         kept = self._kept_columns(logits_to_keep, length)
         labels = None if labels is None else self._labels(labels, packing, shape)
-        self._check_cache(cache, packing.counts, spout is not None, position_ids is None)
+        self._check_cache(cache, packing.counts, prefix, spout is not None, position_ids is None)
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
             cache = cache or self.new_cache(rows, packed.shape[1] + (spout is not None))
             if spout is not None:
                 self.pour(spout, cache)
             before = cache.lengths.clone()
-            prefix = None if prefix is None else packing.pack(prefix)
             context = locate(before, packing.counts, packed.shape[1], cache.max_length, prefix)
             if position_ids is not None:
                 context.positions = position_ids
@@ -214,13 +215,15 @@ class Model(nn.Module):
         return inputs.as_tensor("labels", labels, self.device, (shape[0], head.num_labels), *flat).view(shape[0], -1)
 
     def _kept_columns(self, logits_to_keep: Any, length: int) -> slice | Tensor:
-        if isinstance(logits_to_keep, int):
+        if isinstance(logits_to_keep, (int, np.integer)):
             require_count("logits_to_keep", logits_to_keep, minimum=0)
-            return slice(-logits_to_keep, None)
+            return slice(-int(logits_to_keep), None)
         columns = inputs.as_tensor("logits_to_keep", logits_to_keep, self.device, (None,))
         return inputs.check_indices("logits_to_keep", columns, length, low=-length)
 
-    def _check_cache(self, cache: Cache | None, counts: Tensor, has_spout: bool, counts_positions: bool) -> None:
+    def _check_cache(
+        self, cache: Cache | None, counts: Tensor, prefix: Tensor | None, has_spout: bool, counts_positions: bool
+    ) -> None:
         if torch.compiler.is_compiling():
             return
         if cache is not None:
@@ -230,6 +233,8 @@ class Model(nn.Module):
                 raise InputError(f"the cache has {cache.batch_size} rows, but the input has {len(counts)}")
             if has_spout and cache.lengths.any():
                 raise InputError("a spout is the first entry of a row: give it only in the first call on a cache")
+            if prefix is not None and prefix[cache.lengths > 0].any():
+                raise InputError("cached tokens cannot see a later prefix: give a row's whole prefix in the first call")
             counts = counts + cache.lengths
         inputs.check_room(
             int(counts.max()) + has_spout,

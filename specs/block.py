@@ -60,6 +60,11 @@ class BlockSpec(Frozen):
         return False
 
     @property
+    def maskable_heads(self) -> int:
+        """How many factors of a `head_mask` the block applies."""
+        return 0
+
+    @property
     def adds_positions(self) -> bool:
         """Whether a second table of learned positions is added before the first layer that holds this block."""
         return False

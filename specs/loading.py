@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from .errors import SpecError
 from .families import spec_from_config
@@ -59,9 +60,18 @@ def parse_yaml(text: bytes | str, origin: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        if isinstance(error, ReaderError):
+            problem += "; save it as UTF-8 text"
+        elif spaces := _odd_spaces(getattr(mark, "buffer", None) or ""):
+            problem += f"; line {spaces[0]} has a no-break or wide space, which YAML reads as a letter"
         raise SpecError(f"{where}: not valid YAML ({problem})") from None
     except (RecursionError, ValueError, TypeError) as error:
         raise SpecError(f"{origin}: not valid YAML ({error})") from None
+
+
+def _odd_spaces(text: str) -> list[int]:
+    """The lines that hold the look-alike spaces of text pasted from a web page or typed in Japanese."""
+    return [number for number, line in enumerate(text.split("\n"), 1) if {"\u00a0", "\u3000"} & set(line)]
 
 
 def _from_data(data: Any, origin: str) -> ModelSpec:
@@ -94,6 +104,8 @@ def _read(path: Path) -> Any:
         return parse_yaml(content, str(path))
     try:
         return json.loads(content, object_pairs_hook=_unique_keys)
+    except UnicodeDecodeError as error:
+        raise SpecError(f"{path}: not valid JSON ({error}; save it as UTF-8 text)") from None
     except (ValueError, RecursionError) as error:
         raise SpecError(f"{path}: not valid JSON ({error})") from None
 

@@ -1,6 +1,7 @@
 """The spec of a whole model."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +16,14 @@ from .options import HeadSpec, NormSpec, SpoutSpec
 from .schedule import Schedule, resolve
 
 SLOTS: tuple[Slot, ...] = ("mixer", "ffn")
+
+# In the words of a YAML file, where pydantic would speak of Python's types.
+_MESSAGES = {
+    "extra_forbidden": "unknown field",
+    "model_type": "Input should be a mapping",
+    "dict_type": "Input should be a mapping",
+    "tuple_type": "Input should be a list",
+}
 
 _Block = Annotated[SerializeAsAny[BlockSpec], BeforeValidator(parse_block)]
 
@@ -134,7 +143,7 @@ class ModelSpec(Frozen):
         """A validated copy with the values at dotted paths, such as `blocks.experts.top_k`, replaced."""
         data = self.to_dict()
         for path, value in changes.items():
-            _assign(data, path, value)
+            _assign(data, path, deepcopy(value))
         return parse_spec(data, self.name)
 
 
@@ -160,10 +169,9 @@ def describe(error: ValidationError, origin: str) -> SpecError:
     lines: list[str] = []
     for problem in error.errors(include_url=False):
         path = ".".join(map(str, problem["loc"]))
-        message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            message = "unknown field"
-        elif problem["type"] not in ("missing", "value_error") and not isinstance(problem["input"], dict | list):
+        message = _MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+        about_value = problem["type"] not in ("missing", "value_error", "extra_forbidden")
+        if about_value and not isinstance(problem["input"], dict | list):
             message += f", not {problem['input']!r:.60}"
         lines += (f"{path}: {message}" if path else message).splitlines()
     return SpecError(f"{origin}: {lines[0]}" if len(lines) == 1 else "\n  ".join([f"{origin}:", *lines]))

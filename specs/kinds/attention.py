@@ -72,6 +72,10 @@ class AttentionSpec(BlockSpec):
     def reads_prefix(self) -> bool:
         return True
 
+    @property
+    def maskable_heads(self) -> int:
+        return self.num_heads
+
     def head_size(self, width: int) -> int:
         return self.head_dim or width // self.num_heads
 

@@ -1,10 +1,16 @@
 """The spec of Mamba's selective state-space block."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import GetPydanticSchema
 
 from ..base import Activation, Flag, Size, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
+
+# One error for the union, where pydantic would give one for each member.
+_ONE_ERROR = {"custom_error_type": "rank", "custom_error_message": "Input should be `auto` or a whole number above 0"}
+_Rank = Annotated[Size | Literal["auto"], GetPydanticSchema(lambda source, handler: handler(source) | _ONE_ERROR)]
 
 
 @register_spec
@@ -21,7 +27,7 @@ class MambaSpec(BlockSpec):
     """The tokens that the convolution spans."""
     expand: Size = 2
     """Channels, as a multiple of `hidden_size`."""
-    dt_rank: Size | Literal["auto"] = "auto"
+    dt_rank: _Rank = "auto"
     """The rank of the time step's projection; `auto` is `hidden_size / 16`, rounded up."""
     inner_norms: Flag = False
     """Jamba's RMS norms on the time step, B and C."""
