@@ -1,0 +1,142 @@
+"""Dense and routed feed-forward blocks, and norms, against their equations."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, randomize
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import WIDTH, block_specs
+from tiny import new_state, noise, random_block, run_block
+
+from blockloom.blocks import Norm, Record
+from blockloom.graphs.layout import locate
+from blockloom.specs.kinds import MLPSpec, MoESpec, SwitchSpec
+
+ACTIVATIONS = {
+    "silu": lambda x: x * x.sigmoid(),
+    "relu": lambda x: x.clamp(min=0),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
+    "gelu": lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "tanh": torch.tanh,
+}
+
+
+def affine(linear, x, expert=...):
+    return F.linear(x, linear.weight[expert], None if linear.bias is None else linear.bias[expert])
+
+
+def mlp(block, x, expert=...):
+    size, hidden = block.spec.intermediate_size, affine(block.up, x, expert)
+    activated = ACTIVATIONS[block.spec.activation](hidden[..., :size])
+    return affine(block.down, activated * hidden[..., size:] if block.spec.gated else activated, expert)
+
+
+def routing(block, x):
+    counts = torch.full((len(x),), x.shape[1])
+    context = locate(0 * counts, counts, x.shape[1], x.shape[1])
+    context.record = Record(routings=[])
+    y = block(x, new_state(block.spec, len(x), 1), context)
+    return y, context.record.routings[0]
+
+
+@given(block_specs("mlp") | block_specs("ext"))
+def test_a_dense_block_equals_its_equation(spec):
+    block, x = random_block(spec), noise(2, 5, WIDTH)
+    assert_close(run_block(block, x), mlp(block, x), 1e-10)
+
+
+@given(block_specs("moe"))
+def test_moe_equals_a_loop_over_tokens(spec):
+    block, x, expected = random_block(spec), noise(2, 5, WIDTH), []
+    for token in x.flatten(0, 1):
+        weights, experts = affine(block.router, token).softmax(-1).topk(spec.top_k)
+        weights = weights / weights.sum() if spec.renormalize else weights
+        expected.append(sum(weight * mlp(block, token, e) for weight, e in zip(weights, experts, strict=True)))
+    assert_close(run_block(block, x), torch.stack(expected).view_as(x), 1e-10)
+
+
+@given(block_specs("switch"), st.booleans())
+def test_switch_equals_a_loop_over_tokens(spec, generated):
+    block, x, counts = random_block(spec), noise(3, 8, WIDTH), [8, 5, 7]
+    actual = run_block(block, x, counts, generated)
+    for row, count in enumerate(counts):
+        load = Counter()
+        for column, token in enumerate(x[row, :count]):
+            weight, expert = affine(block.router, token).softmax(-1).max(-1)
+            load[int(expert)] += 1
+            if generated or load[int(expert)] <= (spec.expert_capacity or count):
+                y = weight * mlp(block, token, expert)
+            else:
+                y = weight * token * (spec.overflow == "identity")
+            expected = y + affine(block.bypass, token).tanh() if spec.soft_bypass else y
+            assert_close(actual[row, column], expected, 1e-10)
+
+
+@given(
+    block_specs("moe", num_experts=1, top_k=1)
+    | block_specs("switch", num_experts=1, expert_capacity=None, soft_bypass=False)
+)
+def test_one_expert_equals_the_dense_block(spec):
+    routed, x = random_block(spec), noise(2, 5, WIDTH)
+    dense = random_block(MLPSpec(**spec.model_dump(include=set(MLPSpec.model_fields) - {"kind"})))
+    dense.load_state_dict({name: tensor[0] for name, tensor in routed.state_dict().items() if "router" not in name})
+    assert_close(run_block(routed, x), run_block(dense, x), 1e-10)
+
+
+@torch.no_grad()
+def test_a_forced_expert_serves_the_first_two_tokens_of_each_row():
+    limits = {"expert_capacity": 2, "overflow": "zero", "soft_bypass": False}
+    block = random_block(SwitchSpec(intermediate_size=17, num_experts=3, router_bias=True, **limits))
+    block.router.bias[1] = 100
+    assert run_block(block, noise(3, 5, WIDTH)).any(-1).tolist() == [[True, True, False, False, False]] * 3
+
+
+@torch.no_grad()
+def test_equal_scores_choose_distinct_experts_lowest_first():
+    block = random_block(MoESpec(intermediate_size=17, num_experts=5, top_k=3))
+    block.router.weight.zero_()
+    assert routing(block, noise(1, 2, WIDTH))[1].choices.tolist() == [[[0, 1, 2]] * 2]
+
+
+def test_jitter_reaches_the_router_but_not_the_experts():
+    block = random_block(MoESpec(intermediate_size=17, num_experts=1, top_k=1, router_jitter=0.5))
+    x = noise(2, 5, WIDTH)
+    (calm, calm_routing), (jittered, jittered_routing) = routing(block, x), routing(block.train(), x)
+    assert not torch.allclose(jittered_routing.logits, calm_routing.logits)
+    assert torch.equal(jittered, calm)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_router_dtype_rounds_the_logits(name):
+    block = random_block(MoESpec(intermediate_size=17, num_experts=5, router_dtype=name), torch.float32)
+    x = noise(2, 5, WIDTH, dtype=torch.float32)
+    logits = routing(block, x)[1].logits
+    assert logits.dtype == torch.float32
+    assert torch.equal(logits, logits.to(getattr(torch, name)).float())
+    assert_close(logits, affine(block.router, x), 2 * torch.finfo(getattr(torch, name)).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_block_routes_in_float32(dtype):
+    block = random_block(MoESpec(intermediate_size=17, num_experts=5), dtype)
+    x = noise(2, 5, WIDTH).to(dtype)
+    y, routed = routing(block, x)
+    assert (y.dtype, routed.logits.dtype) == (dtype, torch.float32)
+    assert_close(routed.logits, x.double() @ block.router.weight.double().T, 1e-5)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_norms_equal_torchs_and_do_not_overflow(centered, dtype):
+    norm = randomize(Norm(WIDTH, 0.1, centered).to(dtype))
+    x = (noise(2, 5, WIDTH) * torch.tensor([1.0, 1e4]).view(2, 1, 1)).to(dtype)  # the squares overflow float16
+    if centered:
+        expected = F.layer_norm(x.double(), [WIDTH], norm.weight.double(), norm.bias.double(), 0.1)
+    else:
+        expected = F.rms_norm(x.double(), [WIDTH], norm.weight.double(), 0.1)
+    assert norm(x).dtype == dtype
+    assert_close(norm(x), expected, 4 * torch.finfo(dtype).eps)

@@ -1,0 +1,214 @@
+"""Hypothesis strategies for tiny specs and batches.
+
+Specs are drawn from their classes' fields, so a newly registered kind is covered with no edit here.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from types import NoneType, UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin
+
+import torch
+from hypothesis import reject
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from blockloom.specs import BLOCK_SPECS, load_spec
+from blockloom.specs.options import NormSpec, SpoutSpec
+from blockloom.specs.schedule import Rule, resolve
+
+KINDS = sorted(BLOCK_SPECS)
+WIDTH = 24
+MAX_TOKENS = 40  # a drawn model has room for this many positions
+
+# Values by field name. Dimensions that could be mistaken for each other come from different sets.
+_VALUES = {
+    "intermediate_size": [17, 19],
+    "head_dim": [10, 14, 11],
+    "num_heads": [6, 4, 2, 3, 1],
+    "num_kv_heads": [2, 1, 3],
+    "state_size": [5, 7],
+    "dt_rank": [3, 9],
+    "conv_size": [4, 3, 2, 1],
+    "expand": [2, 3, 1],
+    "num_experts": [5, 3, 1],
+    "top_k": [2, 3, 1],
+    "expert_capacity": [2, 1, 3],
+    "size": [13],
+    "depth": [2, 0],
+    "eps": [1e-5, 1e-2],
+    "theta": [10.0, 10000.0],
+    "original_length": [16, 64],
+}
+_DEFAULT_VALUES = {int: [2, 3, 4, 1], float: [0.25, 0.5], bool: [True, False], NoneType: [None]}
+# A 16-bit router turns the last bit's noise into another route, which no tolerance covers.
+_CHOICES = {"router_dtype": ["float32", "float64"]}
+
+
+def _values(name, annotation):
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _values(name, arguments[0])
+    if origin in (Union, UnionType):
+        return st.one_of([_values(name, argument) for argument in arguments])
+    if origin is Literal:
+        return st.sampled_from(_CHOICES.get(name, arguments))
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return instances(annotation)
+    if annotation in (int, float) and name in _VALUES:
+        return st.sampled_from(_VALUES[name])
+    return st.sampled_from(_DEFAULT_VALUES[annotation]) if annotation in _DEFAULT_VALUES else st.from_type(annotation)
+
+
+def instances(cls, check=lambda instance: None, **fixed):
+    """Valid instances of a spec class, with every field drawn that is not `fixed`."""
+
+    def validated(data):
+        try:
+            instance = cls.model_validate(data | fixed)
+            check(instance)
+        except ValueError:
+            return None
+        return instance
+
+    fields = {name: _values(name, field.annotation) for name, field in cls.model_fields.items() if name not in fixed}
+
+    @st.composite
+    def valid(draw):
+        # `filter` gives up after three tries, which would make the kinds with many constraints rare.
+        for _ in range(20):
+            if (instance := validated(draw(st.fixed_dictionaries(fields)))) is not None:
+                return instance
+        return reject()
+
+    return valid()
+
+
+def block_specs(kind, width=WIDTH, **fixed):
+    """Blocks of a registered kind that have a meaning at this width."""
+    return instances(BLOCK_SPECS[kind], lambda block: block.check(width), **fixed)
+
+
+@st.composite
+def _rules(draw, names, num_layers):
+    """One rule of any form; it may empty a slot."""
+    name, layer = st.sampled_from([*names, None]), st.integers(0, num_layers)
+    rule = draw(st.fixed_dictionaries({"use": name}) | st.fixed_dictionaries({"pattern": st.lists(name, min_size=1)}))
+    period, start = draw(st.integers(1, 3)), draw(layer)
+    forms = [
+        {"period": period, "offset": start % period},
+        {"start": start, "stop": start + period},
+        {"layers": draw(st.lists(layer, max_size=3))},
+        {},
+    ]
+    return rule | draw(st.sampled_from(forms))
+
+
+@st.composite
+def model_specs(draw, kind=None, max_layers=3, **fixed):
+    """Language models with any mixture of blocks. One of `kind`, if given, is in use; `fixed` sets top-level fields."""
+    layer_counts = [max_layers, *range(max_layers, 0, -1)]
+    width, num_layers = draw(st.sampled_from([WIDTH, 36])), draw(st.sampled_from(layer_counts))
+    kinds = _some_kinds(draw, "mixer", [2, 2, 2, 1, 0]) + _some_kinds(draw, "ffn", [3, 2, 2, 1, 0])
+    kinds = dict.fromkeys([kind or draw(st.sampled_from(kinds or KINDS)), *kinds])
+    blocks = {f"my_{name}": draw(block_specs(name, width)) for name in kinds}
+
+    schedule = {}
+    for slot in ("mixer", "ffn"):
+        if names := [name for name, block in blocks.items() if block.slot == slot]:
+            overrides = draw(st.sampled_from([0, 0, 1, 2]))
+            pattern = {"pattern": draw(st.permutations(names))}
+            schedule[slot] = [pattern, *(draw(_rules(names, num_layers)) for _ in range(overrides))]
+    # The first block takes the layers that the rules left empty, and at least one.
+    first, layers = next(iter(blocks)), list(zip(*(_placed(r, num_layers) for r in schedule.values()), strict=True))
+    taken = [index for index, names in enumerate(layers) if first in names or not any(names)]
+    schedule[blocks[first].slot].append({"use": first, "layers": taken or [0]})
+    data = {"vocab_size": 29, "hidden_size": width, "num_layers": num_layers, "blocks": blocks, "schedule": schedule}
+
+    used = [placed.block for placed in load_spec(data).placements]
+    if any(block.reads_prefix for block in used):
+        data["prefix_lm"] = draw(st.sampled_from([True, True, False]))
+    if any(block.spout_size(width) for block in used):
+        data["spout"] = draw(instances(SpoutSpec) | st.none())
+    data["norm"] = draw(instances(NormSpec))
+    data["learned_positions"] = draw(st.sampled_from([MAX_TOKENS + 1, None]))
+    head = {"tied": st.booleans(), "projection": st.sampled_from(["silu", None]), "logit_bias": st.booleans()}
+    data["head"] = draw(st.fixed_dictionaries(head))
+    return load_spec(data | fixed)
+
+
+def _some_kinds(draw, slot, counts):
+    kinds = [kind for kind in KINDS if BLOCK_SPECS[kind].slot == slot]
+    return draw(st.permutations(kinds))[: draw(st.sampled_from(counts))]
+
+
+def _placed(rules, num_layers):
+    return resolve([Rule.model_validate(rule) for rule in rules], num_layers)
+
+
+@st.composite
+def masks(draw, rows, length, paddings=("holes", "left", "right", "none")):
+    """Boolean [rows, length], each row padded its own way and with at least one real token."""
+    mask = torch.zeros(rows, length, dtype=torch.bool)
+    for row in mask:
+        count, padding = length - draw(st.integers(0, length - 1)), draw(st.sampled_from(paddings))
+        if padding == "holes":
+            row[draw(st.permutations(range(length)))[:count]] = True
+        else:
+            row[{"left": slice(-count, None), "right": slice(count), "none": slice(None)}[padding]] = True
+    return mask
+
+
+def splits(length, first=1):
+    """Slices that cover `length` columns in order, the first of them at least `first` long."""
+    cuts = st.sets(st.integers(max(first, 1), length), min_size=1, max_size=4)
+    return cuts.map(lambda cuts: [slice(*ends) for ends in pairwise(sorted({0, *cuts, length}))])
+
+
+@dataclass
+class Batch:
+    """A model's inputs, by the names of its arguments."""
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    token_type_ids: torch.Tensor | None = None
+    spout: torch.Tensor | None = None
+
+    @property
+    def prefix_end(self):
+        """The columns that must be given in one call."""
+        columns = [] if self.token_type_ids is None else self.token_type_ids.nonzero()[:, 1].tolist()
+        return max(columns, default=-1) + 1
+
+    @property
+    def entries(self):
+        """The smallest `max_length` that holds the batch."""
+        return int(self.attention_mask.sum(1).max()) + (self.spout is not None)
+
+    def inputs(self, columns=slice(0, None)):
+        """Keyword arguments for a run of columns. The spout goes with the first."""
+        data = {name: value[:, columns] for name, value in vars(self).items() if value is not None and name != "spout"}
+        return data | ({"spout": self.spout} if self.spout is not None and not columns.start else {})
+
+    def alone(self, row):
+        """Keyword arguments for one row, without its pads."""
+        real = self.attention_mask[row]
+        data = {name: value[[row]] for name, value in self.inputs().items() if name != "attention_mask"}
+        return {name: value if name == "spout" else value[:, real] for name, value in data.items()}
+
+
+@st.composite
+def batches(draw, spec, max_rows=3, max_length=9, paddings=("holes", "left", "right", "none")):
+    """Padded inputs for `spec`, with a prefix in each row and a spout where it takes them."""
+    rows, length = (draw(st.sampled_from(range(most, 0, -1))) for most in (max_rows, max_length))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    mask = draw(masks(rows, length, paddings))
+    batch = Batch(torch.randint(spec.vocab_size, (rows, length), generator=generator), mask)
+    if spec.prefix_lm and draw(st.sampled_from([True, True, False])):
+        ends = torch.randint(length + 1, (rows, 1), generator=generator)
+        batch.token_type_ids = (torch.arange(length) < ends).long()
+        if draw(st.booleans()):  # a prefix need not be one run
+            batch.token_type_ids *= torch.randint(2, (rows, length), generator=generator)
+    if spec.spout and draw(st.sampled_from([True, True, False])):
+        batch.spout = torch.randn(rows, spec.spout.size, generator=generator)
+    return batch

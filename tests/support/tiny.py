@@ -1,0 +1,79 @@
+"""Tiny fixed specs, and models and blocks with every tensor randomised."""
+
+import torch
+from helpers import randomize
+from strategies import WIDTH, Batch
+
+from blockloom.blocks import build_block
+from blockloom.graphs.building import build
+from blockloom.graphs.layout import locate
+from blockloom.specs import load_spec
+
+VOCABULARY = 29
+
+_MIXTURE = {
+    "name": "mixture",
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "num_layers": 4,
+    "blocks": {
+        "ssm": {"kind": "mamba", "state_size": 5, "dt_rank": 3, "inner_norms": True},
+        "attn": {"kind": "attention", "num_heads": 6, "num_kv_heads": 2, "head_dim": 10, "rope": True},
+        "switch": {"kind": "switch", "intermediate_size": 17, "num_experts": 3, "expert_capacity": 2},
+        "moe": {"kind": "moe", "intermediate_size": 19, "num_experts": 7},
+        "dense": {"kind": "mlp", "intermediate_size": 21},
+        "ext": {"kind": "ext", "intermediate_size": 23},
+    },
+    "schedule": {"mixer": [{"pattern": ["ssm", "attn"]}], "ffn": [{"pattern": ["switch", "moe", "dense", "ext"]}]},
+    "learned_positions": 80,
+    "prefix_lm": True,
+    "spout": {"size": 13, "depth": 2},
+}
+
+
+def mixture(changes=None):
+    """Mamba, attention and every sort of feed-forward block, with learned positions, a prefix and a spout."""
+    return load_spec(_MIXTURE).replace(changes or {})
+
+
+def stack(block, num_layers=1, **fields):
+    """A model of one block, repeated."""
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "num_layers": num_layers}
+    return load_spec(sizes | {"blocks": {"only": block}, "schedule": {block.slot: [{"use": "only"}]}} | fields)
+
+
+def random_model(spec, dtype=torch.float64):
+    """In float64 by default, where rounding cannot change a route."""
+    return randomize(build(spec, dtype=dtype))
+
+
+def noise(*shape, seed=0, dtype=torch.float64):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+
+
+def tokens(rows, length, seed=0):
+    return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def mixed_batch():
+    """For `mixture`: rows padded on the left, on the right and within, with prefixes of three lengths and a spout."""
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0, 0, 0], [1, 0, 1, 1, 0, 1, 1, 0]]).bool()
+    prefix = (torch.arange(8) < torch.tensor([[5], [0], [3]])).long()
+    return Batch(tokens(3, 8), mask, prefix, noise(3, 13, dtype=torch.float32))
+
+
+def random_block(spec, dtype=torch.float64):
+    return randomize(build_block(spec, WIDTH, 1e-5).to(dtype)).eval()
+
+
+def new_state(spec, rows, max_length, weights="float64"):
+    declared = spec.state(WIDTH, max_length).items()
+    return {name: torch.zeros(rows, *s.shape, dtype=getattr(torch, s.dtype_name(weights))) for name, s in declared}
+
+
+def run_block(block, x, counts=None, generated=False):
+    """A block's output from empty state, for rows whose first `counts` tokens are real."""
+    rows, length, _ = x.shape
+    counts = torch.tensor(counts or [length] * rows)
+    context = locate(torch.zeros_like(counts), counts, length, length, generated=generated)
+    return block(x, new_state(block.spec, rows, length, str(x.dtype).removeprefix("torch.")), context)
