@@ -144,7 +144,8 @@ class Model(nn.Module):
             routes = output_router_logits or (labels is not None and self._weighs_routers)
             record = context.record = Record([] if output_attentions else None, [] if routes else None)
 
-            x, history = self.embed(packed, context), []
+            x = self.embed(packed, context)
+            history: list[Tensor] = []
             for placed, residual, state in zip(spec.placements, self.residuals, cache.states, strict=True):
                 if output_hidden_states and len(history) == placed.layer:
                     history.append(packing.unpack(x))

@@ -77,7 +77,8 @@ _S = TypeVar("_S", bound=type[BlockSpec])
 
 def register_spec(cls: _S) -> _S:
     """Make the default of the class's `kind` field a kind that specs may use."""
-    kind = cls.model_fields["kind"].default
+    spec: type[BlockSpec] = cls
+    kind = spec.model_fields["kind"].default
     if BLOCK_SPECS.setdefault(kind, cls) is not cls:
         raise ValueError(f"the block kind {kind!r} is already registered")
     return cls
