@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from blockloom.specs import ModelSpec, estimate
 from blockloom.specs.errors import CheckpointError, InputError
 from blockloom.specs.loading import CONFIG, MANIFEST, presets
 from blockloom.specs.sources import Source, fetch, is_hub_id
@@ -45,6 +46,7 @@ def _read(
     else:
         raise CheckpointError(f"{origin}: holds neither {MANIFEST} nor {CONFIG}")
     stored = open_weights(source if is_hub_id(source) else folder, files)
+    _check_size(reader.spec, stored, origin)
     model = skeleton(reader.spec, dtype or _saved_dtype(reader.dtype, stored, origin))
     links = reader.link(model, stored)
     check_tensors(links, stored, origin)
@@ -74,6 +76,13 @@ def _find(source: Source) -> Path:
         )
         raise CheckpointError(f"{source}: not a folder; {advice}")
     return settled(fetch(source, [MANIFEST, CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]))
+
+
+def _check_size(spec: ModelSpec, stored: Mapping[str, Stored], origin: str) -> None:
+    """Refuse a description so far beyond the files that even listing its tensors could take hours."""
+    described, held = estimate(spec).parameters, sum(math.prod(tensor.shape) for tensor in stored.values())
+    if described > 1000 * held:
+        raise CheckpointError(f"{origin}: describes {described:,} parameters, but its files hold only {held:,}")
 
 
 def _saved_dtype(declared: object, stored: Mapping[str, Stored], origin: str) -> torch.dtype:

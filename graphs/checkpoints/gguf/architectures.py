@@ -8,6 +8,7 @@ import torch
 
 from blockloom.blocks.attention import rope_frequencies
 from blockloom.specs import ModelSpec
+from blockloom.specs.errors import SpecError
 from blockloom.specs.families.fitting import nearest
 from blockloom.specs.families.jamba import JAMBA
 from blockloom.specs.families.llama import LLAMA
@@ -73,7 +74,13 @@ def _llama_twin(spec: ModelSpec) -> ModelSpec:
 
 def architecture(spec: ModelSpec) -> str:
     """llama.cpp's name for the architecture that computes `spec`. If none does, the error names the fields."""
-    return nearest(spec, {JAMBA.title: _jamba_twin, LLAMA.title: _llama_twin}, "GGUF").lower()
+    name = nearest(spec, {JAMBA.title: _jamba_twin, LLAMA.title: _llama_twin}, "GGUF").lower()
+    if name == "jamba" and not (_first(spec, "mamba") and _first(spec, "attention")):  # llama.cpp would abort
+        raise SpecError(
+            f"{spec.name} fits no GGUF architecture: for Jamba, schedule.mixer needs both a Mamba and an attention "
+            "layer; for Llama, attention with `rope` in every layer, and no experts"
+        )
+    return name
 
 
 def _first(spec: ModelSpec, kind: str) -> Any:
@@ -102,7 +109,7 @@ def add_settings(writer: Any, spec: ModelSpec) -> None:
     writer.add_ssm_conv_kernel(config["mamba_d_conv"])
     writer.add_ssm_inner_size(2 * spec.hidden_size)
     writer.add_ssm_state_size(config["mamba_d_state"])
-    writer.add_ssm_time_step_rank(config["mamba_dt_rank"] if _first(spec, "mamba") else 1)
+    writer.add_ssm_time_step_rank(config["mamba_dt_rank"])
     if _first(spec, "moe"):
         writer.add_expert_count(config["num_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
