@@ -1,0 +1,137 @@
+"""GGUF files, read back and run by llama.cpp."""
+
+import sys
+
+import pytest
+import torch
+from helpers import assert_close, randomize
+
+import blockloom as bl
+from blockloom.graphs.checkpoints.gguf import write_gguf
+
+gguf = pytest.importorskip("gguf")
+
+SHARED = {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 4, "rms_norm_eps": 1e-2}
+SHARED |= {"num_attention_heads": 6, "num_key_value_heads": 2}
+JAMBA = bl.load_spec(SHARED | {"model_type": "jamba", "num_experts": 5, "attn_layer_period": 4, "attn_layer_offset": 2})
+LLAMA = bl.load_spec(SHARED | {"model_type": "llama", "rope_theta": 200.0})
+SPECS = {
+    "jamba": JAMBA,
+    "jamba-irregular": JAMBA.replace(
+        {"schedule.mixer.1": {"use": "attn", "layers": [0, 1, 3]}, "schedule.ffn.1": {"use": "experts", "stop": 2}}
+        | {"blocks.ssm.conv_bias": False, "blocks.experts.top_k": 3, "head.tied": True}
+    ),
+    "jamba-dense": JAMBA.replace({"schedule.ffn": [{"use": "dense"}]}),
+    "llama": LLAMA,
+    "llama-options": LLAMA.replace({"blocks.attn.bias": True, "blocks.dense.bias": True, "blocks.attn.head_dim": 24}),
+    "llama-linear": LLAMA.replace({"blocks.attn.rope.scaling": {"type": "linear", "factor": 3.0}, "head.tied": True}),
+    "llama-llama3": LLAMA.replace(
+        {"blocks.attn.rope.scaling": {"type": "llama3", "factor": 4.0, "original_length": 64}}
+    ),
+}
+TEXTS = ["Hello, world!", "In 2024,  17 cafés\n\n  sold 3.5 tonnes 🐯", " don't\tstop   123 "]
+
+
+def peer(path, **options):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    exact = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    return llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, n_threads_batch=1, verbose=False, **exact, **options)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_llama_cpp_gives_our_logits(name, tmp_path):
+    model, ids = randomize(bl.build(SPECS[name])), list(range(3, 290, 13))
+    bl.save(model, tmp_path / "model.gguf", format="gguf")
+    theirs = peer(tmp_path / "model.gguf", logits_all=True)
+    theirs.eval(ids)
+    assert_close(torch.from_numpy(theirs.scores[: len(ids)]), model(torch.tensor([ids])).logits[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "encoding", "precision"),
+    [
+        ({"dtype": "bfloat16"}, None, "BF16", 0),
+        ({}, "f16", "F16", 2**-11),
+        ({}, "q8_0", "Q8_0", 2**-7),
+        ({"quantize": "int8"}, None, "Q8_0", 2**-7),
+    ],
+)
+def test_large_matrices_are_encoded_and_small_tensors_are_not(options, weights, encoding, precision, tmp_path):
+    model = randomize(bl.build(JAMBA, **options))
+    write_gguf(model, tmp_path / "model.gguf", weights)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    for name in ("blk.0.ssm_a", "blk.0.ssm_conv1d.weight", "blk.1.ffn_gate_inp.weight", "output_norm.weight"):
+        assert stored[name].tensor_type.name == "F32"
+    up = stored["blk.1.ffn_up_exps.weight"]
+    assert up.tensor_type.name == encoding
+    values = torch.from_numpy(gguf.dequantize(up.data, up.tensor_type).copy())
+    assert_close(values, model.layers[1].ffn.block.up.values()[:, 64:], precision)
+
+
+@pytest.mark.parametrize(
+    ("spec", "changes"),
+    [
+        (JAMBA, {"blocks.ssm.expand": 3}),
+        (JAMBA, {"blocks.ssm.bias": True}),
+        (JAMBA, {"schedule.mixer": [{"use": "ssm"}]}),
+        (JAMBA, {"schedule.mixer": [{"use": "attn"}]}),
+        (JAMBA, {"blocks.ssm.inner_norms": False}),
+        (JAMBA, {"blocks.experts.renormalize": True}),
+        (JAMBA, {"blocks.attn.head_dim": 8}),
+        (LLAMA, {"blocks.dense.activation": "gelu"}),
+        (LLAMA, {"head.num_labels": 2}),
+    ],
+)
+def test_a_misfit_names_its_field(spec, changes, tmp_path):
+    with pytest.raises(bl.SpecError, match=next(iter(changes))):
+        bl.save(bl.build(spec.replace(changes)), tmp_path / "model.gguf", format="gguf")
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_the_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(bl.BackendError, match=r"blockloom\[gguf\]"):
+        bl.save(bl.build(LLAMA), tmp_path / "model.gguf", format="gguf")
+
+
+@pytest.mark.parametrize("space_prefix", [True, False])
+def test_sentencepiece_style_vocabulary(space_prefix, tmp_path):
+    from tokenizers import Tokenizer, models, normalizers
+    from transformers import PreTrainedTokenizerFast
+
+    merges = [("l", "o"), ("l", "l"), ("H", "e"), ("▁", "w"), ("o", "r"), ("He", "l"), ("▁w", "or")]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁Helowrd", *map("".join, merges)]
+    backend = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, merges, unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * space_prefix + [normalizers.Replace(" ", "▁")]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    bl.save(bl.build(JAMBA), tmp_path / "model.gguf", format="gguf", tokenizer=tokenizer)
+    theirs = peer(tmp_path / "model.gguf", vocab_only=True)
+    assert [theirs.tokenize(text.encode()) for text in TEXTS] == tokenizer(TEXTS)["input_ids"]
+    with pytest.raises(bl.CheckpointError, match="vocab_size is 100"):
+        bl.save(bl.build(JAMBA.replace({"vocab_size": 100})), tmp_path / "x.gguf", format="gguf", tokenizer=tokenizer)
+
+
+def test_smollm2_gives_the_same_ids_and_greedy_tokens(tmp_path):
+    pytest.importorskip("llama_cpp")
+    try:
+        model = bl.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    except bl.CheckpointError as error:
+        if "the hub did not serve it" not in str(error):
+            raise
+        pytest.skip(str(error))
+    bl.save(model, tmp_path / "model.gguf", format="gguf")
+    tokenizer, theirs = bl.load_tokenizer(model.tokenizer_folder), peer(tmp_path / "model.gguf")
+    assert theirs.metadata["tokenizer.chat_template"] == tokenizer.chat_template
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    texts = [*TEXTS, tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)]
+    encoded = [theirs.tokenize(text.encode(), special=True) for text in texts]
+    assert encoded == tokenizer(texts)["input_ids"]
+    answer = [token for _, token in zip(range(8), theirs.generate(encoded[-1], temp=0), strict=False)]
+    with torch.no_grad():
+        ours = model(torch.tensor([encoded[-1] + answer[:-1]]), logits_to_keep=8).logits[0].argmax(-1)
+    assert ours.tolist() == answer
+    assert "Paris" in tokenizer.decode(answer)
+    theirs.close()
+    (tmp_path / "model.gguf").unlink()  # half a gigabyte, which pytest would keep

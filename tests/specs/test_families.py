@@ -1,0 +1,149 @@
+"""Configs to specs and back."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import blockloom as bl
+from blockloom.specs.families import config_from_spec
+from blockloom.specs.families.generation import config_from_settings, settings_from_config
+
+JAMBA, LLAMA, GPTSAN = ({"model_type": name} for name in ("jamba", "llama", "gptsan-japanese"))
+
+
+def kinds(spec):
+    return [(layer.mixer.kind, layer.ffn.kind) for layer in spec.layers]
+
+
+@pytest.mark.parametrize(
+    ("config", "parameters"), [(JAMBA, 51_570_323_328), (LLAMA, 6_738_415_616), (GPTSAN, 2_778_964_992)]
+)
+def test_defaults_are_the_published_models(config, parameters):
+    assert bl.estimate(bl.load_spec(config)).parameters == parameters
+
+
+def test_reading_a_config_imports_no_torch():
+    code = "import sys, blockloom; blockloom.load_spec({'model_type': 'jamba'}); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "bert"}, "unknown model_type 'bert'"),
+        ({"model_type": ["llama"]}, "unknown model_type"),
+        (JAMBA | {"quantization_config": {"load_in_8bit": True}}, "quantization_config"),
+        (JAMBA | {"sliding_window": 4096}, "sliding_window"),
+        (JAMBA | {"hidden_act": "mish"}, "hidden_act: 'mish'"),
+        (JAMBA | {"mamba_d_state": 0}, "mamba_d_state"),
+        (JAMBA | {"num_hidden_layers": "many"}, "num_hidden_layers"),
+        (JAMBA | {"rms_norm_eps": float("inf")}, "rms_norm_eps"),
+        (JAMBA | {"architectures": ["JambaForSequenceClassification"], "id2label": {"1": "a"}}, "id2label"),
+        (LLAMA | {"architectures": ["LlamaForTokenClassification"]}, "architectures"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling: rope_type 'dynamic'"),
+        (LLAMA | {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters: rope_type 'yarn'"),
+        (LLAMA | {"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
+        (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (LLAMA | {"layer_types": ["sliding_attention"]}, "layer_types"),
+        (LLAMA | {"is_causal": False}, "is_causal"),
+        (GPTSAN | {"num_ext_layers": "2"}, "num_ext_layers"),
+        (GPTSAN | {"num_layers": 11}, "num_layers"),
+        (GPTSAN | {"router_dtype": "int8"}, "router_dtype"),
+    ],
+)
+def test_what_we_cannot_honour_is_refused_by_name(config, named):
+    with pytest.raises(bl.SpecError, match=named):
+        bl.load_spec(config)
+
+
+@given(data=st.data(), family=st.sampled_from([JAMBA, LLAMA, GPTSAN]))
+def test_a_field_of_the_wrong_type_is_never_a_crash(data, family):
+    config = config_from_spec(bl.load_spec(family))
+    value = data.draw(st.sampled_from([None, -1, 0, 1.5, True, "x", [], [[1]], {"a": {}}]))
+    refusals = []
+    for key in config:
+        try:
+            bl.load_spec(config | {key: value})
+        except bl.SpecError as error:
+            refusals.append(str(error))
+    assert all(refusals)
+
+
+def test_old_and_new_spellings_agree():
+    old = LLAMA | {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    new = LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}
+    assert bl.load_spec(old) == bl.load_spec(new) != bl.load_spec(LLAMA)
+    assert bl.load_spec(JAMBA | {"num_local_experts": 4}) == bl.load_spec(JAMBA | {"num_experts": 4})
+
+
+@pytest.mark.parametrize("infinity", [float("inf"), {"__float__": "Infinity"}])
+def test_fields_without_effect_load(infinity, tmp_path):
+    extras = {"time_step_limit": [0.0, infinity], "sliding_window": None, "auto_map": {"AutoModel": "modeling.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(JAMBA | extras | {"eos_token_id": [2, 519]}))
+    assert bl.load_spec(tmp_path) == bl.load_spec(tmp_path / "config.json") == bl.load_spec(JAMBA)
+
+
+def test_one_expert_is_dense():
+    assert {ffn for _, ffn in kinds(bl.load_spec(JAMBA | {"num_experts": 1}))} == {"mlp"}
+
+
+@pytest.mark.parametrize("preset", [name for name in bl.presets() if name.startswith(("jamba", "gptsan"))])
+def test_presets_export(preset):
+    spec = bl.load_spec(preset)
+    twin = bl.load_spec(config_from_spec(spec))
+    assert (kinds(twin), bl.estimate(twin).parameters) == (kinds(spec), bl.estimate(spec).parameters)
+
+
+@given(layers=st.integers(1, 12), period=st.integers(1, 14), offset=st.integers(0, 13))
+def test_a_schedule_exports_however_it_is_written(layers, period, offset):
+    taken = [index for index in range(layers) if index % period == offset % period]
+    spec = bl.load_spec("jamba-mini").replace(
+        {
+            "num_layers": layers,
+            "blocks.again": {"kind": "mamba", "inner_norms": True, "dt_rank": 256},
+            "schedule.mixer": [{"pattern": ["ssm", "again"]}, {"use": "attn", "layers": taken}],
+            "schedule.ffn": [{"pattern": ["experts" if index in taken else "dense" for index in range(layers)]}],
+        }
+    )
+    assert kinds(bl.load_spec(config_from_spec(spec))) == kinds(spec)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "named"),
+    [
+        (JAMBA, {"blocks.experts.renormalize": True}, "blocks.experts.renormalize is true, where Jamba needs false"),
+        (JAMBA, {"blocks.experts.intermediate_size": 8}, "blocks.experts.intermediate_size"),
+        (JAMBA, {"blocks.ssm.activation": "relu"}, "blocks.ssm.activation"),
+        (JAMBA, {"blocks.attn.rope": True}, "blocks.attn.rope"),
+        (JAMBA, {"norm.placement": "post"}, "norm.placement"),
+        (JAMBA, {"schedule.mixer.1": {"use": "attn", "layers": [1, 2, 9]}}, "schedule.mixer puts mamba in layer 0"),
+        (JAMBA, {"schedule.ffn.0.use": None}, "schedule.ffn puts nothing"),
+        (LLAMA, {"blocks.dense.gated": False}, "blocks.dense.gated is false, where Llama"),
+        (LLAMA, {"learned_positions": 16}, "learned_positions"),
+        (GPTSAN, {"blocks.experts.overflow": "zero"}, "blocks.experts.overflow"),
+        (GPTSAN, {"spout.depth": 2}, "spout.depth"),
+        (GPTSAN, {"blocks.attn.num_kv_heads": 2}, "blocks.attn.num_kv_heads"),
+    ],
+)
+def test_a_misfit_names_its_field(config, changes, named):
+    with pytest.raises(bl.SpecError, match=named):
+        config_from_spec(bl.load_spec(config).replace(changes))
+
+
+def test_training_settings_do_not_stop_an_export():
+    config_from_spec(bl.load_spec(JAMBA).replace({"blocks.experts.z_loss_weight": 0.1, "blocks.dense.dropout": 0.1}))
+
+
+def test_generation_settings():
+    greedy = settings_from_config({"temperature": 0.7, "min_p": 0.1, "eos_token_id": [2, 9], "pad_token_id": -1}, "x")
+    assert (greedy.temperature, greedy.eos_token_id, greedy.pad_token_id) == (0, (2, 9), None)
+    sampled = settings_from_config({"do_sample": True, "top_p": 0.9}, "x")
+    assert (sampled.temperature, sampled.top_k, sampled.top_p) == (1, 50, 0.9)
+    for settings in (greedy, sampled, sampled.model_copy(update={"top_k": 0})):
+        assert settings_from_config(config_from_settings(settings), "x") == settings
+    with pytest.warns(UserWarning, match="repetition_penalty=1.1"):
+        settings_from_config({"repetition_penalty": 1.1}, "x")
