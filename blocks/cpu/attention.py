@@ -53,7 +53,8 @@ def many_queries(
     k, v, scores = scratch(_KEYS * wide), scratch(_KEYS * wide), scratch(_KEYS * PANEL)
     limits, peaks, masses = scratch(PANEL), scratch(PANEL), scratch(PANEL)
     scale, panels = LOG2_E / math.sqrt(d), (length * repeat + PANEL - 1) // PANEL
-    for item in range(part, rows * groups * panels, parts):  # interleaved, because later panels see more keys
+    for turn in range((rows * groups * panels - part + parts - 1) // parts):
+        item = turn * parts + part  # interleaved, because later panels see more keys
         head, first = item // panels, item % panels * PANEL
         row, group = head // groups, head % groups
         filled = min(PANEL, length * repeat - first)

@@ -52,5 +52,7 @@ def compile_kernel(kernel: Any, dtypes: Sequence[Any]) -> bytes:
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()  # what was inlined needs no code of its own
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    if any(function.name.startswith(("numba_", "NRT_")) for function in module.functions if function.is_declaration):
+        raise TypeError(f"{kernel.__name__} can raise or allocate, so it would not run without Numba's runtime")
     code: bytes = machine.emit_object(module)
     return code

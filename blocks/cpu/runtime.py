@@ -37,15 +37,24 @@ _watch = threading.local()
 
 def launch(kernel: str, parts: int, *arguments: Argument) -> None:
     """Run the kernel `module:function` in `parts` shares. Modules are relative to this package."""
+    bind(kernel, parts, *arguments)()
+
+
+def bind(kernel: str, parts: int, *arguments: Argument) -> Callable[[], None]:
+    """A launch, ready to be made any number of times."""
     key = (kernel, *[argument.dtype if isinstance(argument, Tensor) else int for argument in arguments])
     address, entry, _ = _loaded.get(key) or _load(key)
     block = pack(parts, arguments)
-    if observer := getattr(_watch, "observer", None):
-        observer(address, parts, arguments)
-    if parts == 1:
-        entry(0, 1, block)
-    else:
-        _parallel_for()(0, parts, 1, address, block)
+
+    def run() -> None:
+        if observer := getattr(_watch, "observer", None):
+            observer(address, parts, arguments)
+        if parts == 1:
+            entry(0, 1, block)
+        else:
+            _parallel_for()(0, parts, 1, address, block)
+
+    return run
 
 
 def pack(parts: int, arguments: Sequence[Argument]) -> "ctypes.Array[ctypes.c_int64]":

@@ -1,0 +1,240 @@
+"""The engine: generation and scoring, compiled, over one static cache."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockloom.graphs.building import require_memory
+from blockloom.graphs.inputs import check_room
+from blockloom.graphs.model import Model
+from blockloom.graphs.tokenizers import TextStream, Tokenizer, load_tokenizer
+from blockloom.specs import estimate
+from blockloom.specs.cost import require_count
+from blockloom.specs.errors import InputError
+
+from .prompts import Prompts, encode, is_one_text, is_ragged, is_text, pad_left
+from .quantize import Quantize, inference_copy
+from .regions import Progress, check_backend
+from .request import Request, resolve_settings
+from .runner import Batch, Runner
+
+
+class Engine:
+    """Runs `model` on up to `max_batch_size` rows of `max_length` tokens, prompt and new ones together.
+
+    It shares the model's weights, except those that it quantises, and changes nothing in it. Graphs are compiled when
+    they are first needed, and `progress` is told of each. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        max_batch_size: int = 8,
+        max_length: int = 4096,
+        backend: str = "inductor",
+        quantize: Quantize = None,
+        *,
+        tokenizer: Tokenizer | None = None,
+        prefill_chunk: int = 1024,
+        progress: Progress = lambda message: None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"an engine takes a model from build or load, not a {type(model).__name__}")
+        require_count("max_batch_size", max_batch_size)
+        require_count("max_length", max_length)
+        require_count("prefill_chunk", prefill_chunk)
+        check_backend(backend, model.device)
+        self.max_batch_size, self.max_length = max_batch_size, min(max_length, model.spec.learned_positions or max_length)
+        self.backend, self.prefill_chunk, self._tokenizer = backend, prefill_chunk, tokenizer
+        cost = estimate(model.spec, self.max_length, max_batch_size, model.dtype)
+        advice = "lower max_batch_size or max_length"
+        require_memory("the cache", cost.kv_cache_bytes + cost.state_bytes, model.device, advice)
+        self._lock = threading.RLock()
+        self._unfinished: weakref.ref[Request] | None = None  # whose rows are in the cache
+        with torch.inference_mode(False), torch.no_grad():
+            self.model = inference_copy(model, quantize)
+            self.runner = Runner(self.model, max_batch_size, self.max_length, backend, progress)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The one given to the engine, or else the checkpoint's."""
+        if self._tokenizer is None:
+            if self.model.tokenizer_folder is None:
+                raise InputError(f"{self.model.spec.name} has no tokenizer: give token ids, or name a tokenizer")
+            self._tokenizer = load_tokenizer(self.model.tokenizer_folder)
+        return self._tokenizer
+
+    def generate(self, input_ids: Any, max_new_tokens: int = 64, **options: Any) -> Any:
+        """Continue token ids, a text, a conversation, or a batch of any one of these.
+
+        Ids give a tensor of the prompts and their new tokens; texts and conversations give the new text.
+        The options are `attention_mask`, `token_type_ids`, `spout`, `prefix_text`, `chat`, `temperature`, `top_k`,
+        `top_p`, `do_sample`, `seed`, `eos_token_id`, `pad_token_id` and `ignore_eos`.
+        """
+        request = self._request(input_ids, max_new_tokens, **options)
+        with self._turn():
+            steps = list(self._steps(request, contextlib.nullcontext))
+        if is_text(input_ids):
+            rows = ["".join(pieces) for pieces in zip(*self._texts(request, iter(steps)), strict=True)]
+            return rows[0] if is_one_text(input_ids) else rows
+        return torch.cat([request.prompts.given.long(), request.as_tensor(steps).T], dim=1)
+
+    def stream(self, input_ids: Any, max_new_tokens: int = 64, **options: Any) -> Iterator[Any]:
+        """What `generate` adds, as it comes: tensors of one token for each row, pieces of text, or lists of those."""
+        request = self._request(input_ids, max_new_tokens, **options)
+        steps = self._steps(request, self._turn)
+        if not is_text(input_ids):
+            return (request.as_tensor([step])[0] for step in steps)
+        texts = (pieces for pieces in self._texts(request, steps) if any(pieces))
+        return (pieces[0] for pieces in texts) if is_one_text(input_ids) else texts
+
+    def logits(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        token_type_ids: Any = None,
+        spout: Any = None,
+        decode_last: int = 0,
+    ) -> Tensor:
+        """The model's logits through the engine's graphs; zeros at pads. The last `decode_last` go a token at a time."""
+        require_count("decode_last", decode_last, minimum=0)
+        prompts = self._fitting(Prompts.check(self.model, input_ids, attention_mask, token_type_ids, spout), 0)
+        length, runner = prompts.tokens.shape[1], self.runner
+        stop = max(length - decode_last, prompts.prefix_end)
+        with self._turn():
+            batch = self._open(prompts, prompts.entries, decodes=stop < length)
+            parts = [runner.score(runner.feed(batch, *chunk)) for chunk in prompts.chunks(self.prefill_chunk, stop)]
+            runner.given.fill_(True)
+            for column in range(stop, length):
+                batch.tokens.copy_(prompts.tokens[:, column, None])
+                batch.counts.copy_(prompts.packing.counts > column)
+                batch.step()
+                parts.append(batch.logits.clone())
+        logits = torch.cat(parts, dim=1)
+        if self.model.spec.head.num_labels is None:
+            return prompts.packing.unpack(logits)
+        return self.model.pool(logits, prompts.tokens, prompts.packing.counts)
+
+    def fill_masks(self, text: str, spout: Any = None) -> str:
+        """`text` with the likeliest token in place of each `<|inputmask|>`, judged from both sides."""
+        mask = getattr(self.tokenizer, "mask_token_id", None)
+        if not self.model.spec.prefix_lm or mask is None:
+            raise InputError("filling masks needs a spec with `prefix_lm: true` and a tokenizer with a mask token")
+        (ids,), types = encode(self.tokenizer, "", False, text)
+        if mask not in ids:
+            raise InputError(f"the text holds no {self.tokenizer.convert_ids_to_tokens(mask)} to fill")
+        guesses = self.logits([ids], token_type_ids=types, spout=spout)[0].argmax(-1).tolist()
+        # As everywhere, a position's logits are for the token after it.
+        filled = [guesses[index - 1] if token == mask else token for index, token in enumerate(ids)]
+        return self.tokenizer.decode(filled, skip_special_tokens=True)
+
+    def _request(
+        self,
+        prompt: Any,
+        max_new_tokens: int,
+        *,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        spout: Any = None,
+        prefix_text: str | Sequence[str] | None = None,
+        chat: bool = False,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+        **overrides: Any,
+    ) -> Request:
+        if self.model.spec.head.num_labels is not None:
+            raise InputError(f"{self.model.spec.name} is a classifier, and generates nothing: use `logits`")
+        require_count("max_new_tokens", max_new_tokens, minimum=0)
+        text = is_text(prompt)
+        settings = resolve_settings(self.model, self.tokenizer if text else None, overrides)
+        if (text or is_ragged(prompt)) and (attention_mask is not None or token_type_ids is not None):
+            raise InputError("attention_mask and token_type_ids go with token ids of equal length")
+        if text:
+            prompt, types = encode(self.tokenizer, prompt, chat, prefix_text)
+            token_type_ids = pad_left(types, 0) if self.model.spec.prefix_lm or prefix_text else None
+        elif chat or prefix_text is not None:
+            raise InputError("chat and prefix_text go with text, not with token ids")
+        if is_ragged(prompt):
+            attention_mask = pad_left([[1] * len(row) for row in prompt], 0)
+            prompt = pad_left(prompt, settings.pad_token_id or 0)
+        prompts = Prompts.check(self.model, prompt, attention_mask, token_type_ids, spout)
+        return Request(self._fitting(prompts, max_new_tokens), max_new_tokens, settings, seed, ignore_eos)
+
+    def _fitting(self, prompts: Prompts, new_tokens: int) -> Prompts:
+        rows, length = prompts.tokens.shape
+        if rows > self.max_batch_size:
+            raise InputError(f"the batch has {rows} rows, but max_batch_size is {self.max_batch_size}")
+        parts = [f"{length} prompt tokens", *["the spout"] * (prompts.spout is not None), f"{new_tokens} new ones"]
+        what = " and ".join(parts if new_tokens else parts[:-1])
+        check_room(prompts.entries + new_tokens, what, self.max_length, self.model.spec.learned_positions)
+        return prompts
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Sole use of the cache, in the one torch mode that the graphs are compiled for."""
+        no_autocast = torch.autocast(self.model.device.type, enabled=False)
+        with self._lock, torch.inference_mode(False), torch.no_grad(), no_autocast:
+            yield
+
+    def _take_over(self, rows: int, entries: int, decodes: bool) -> Batch:
+        """Empty rows. A stream that has not finished keeps a copy of its own, to go on from."""
+        if self._unfinished and (request := self._unfinished()):
+            request.park()
+        self._unfinished = None
+        return self.runner.open(rows, entries, decodes)
+
+    def _open(self, prompts: Prompts, entries: int, decodes: bool) -> Batch:
+        batch = self._take_over(len(prompts.tokens), entries, decodes)
+        if prompts.spout is not None:
+            self.model.pour(prompts.spout, batch.cache)
+        return batch
+
+    def _steps(self, request: Request, turn: Any) -> Iterator[list[int | None]]:
+        """For each step, each row's token, or None once it has ended. The cache is held only within `turn`."""
+        prompts, runner = request.prompts, self.runner
+        rows, entries = len(prompts.tokens), prompts.entries + request.max_new_tokens
+        for index in range(request.max_new_tokens):
+            with turn():
+                if index == 0:
+                    request.batch = self._open(prompts, entries, decodes=request.max_new_tokens > 1)
+                elif request.parked:
+                    request.resume(self._take_over(rows, entries, decodes=True))
+                if self._unfinished is None:
+                    self._unfinished = weakref.ref(request)
+                    runner.configure(request.settings)
+                request.draw_noise()
+                if index == 0:
+                    runner.choose(request.batch, self._prefill(request.batch, prompts))
+                else:
+                    request.batch.step()
+                tokens = request.accept()
+                if last := request.ended or index + 1 == request.max_new_tokens:
+                    self._unfinished = None
+            yield tokens
+            if last:
+                return
+
+    def _prefill(self, batch: Batch, prompts: Prompts) -> Tensor:
+        """The last layer's output at each row's last token, [B, 1, W]."""
+        rows, last = torch.arange(batch.rows, device=self.model.device), None
+        for tokens, counts, prefix in prompts.chunks(self.prefill_chunk, prompts.tokens.shape[1]):
+            x = self.runner.feed(batch, tokens, counts, prefix)[rows, counts - 1]
+            last = x if last is None else torch.where(counts.unsqueeze(1) > 0, x, last)
+        assert last is not None
+        return last.unsqueeze(1)
+
+    def _texts(self, request: Request, steps: Iterator[list[int | None]]) -> Iterator[list[str]]:
+        """For each step and once more at the end, each row's new text."""
+        prompts = request.prompts
+        contexts = zip(prompts.tokens.tolist(), prompts.packing.counts.tolist(), strict=True)
+        streams = [TextStream(self.tokenizer, ids[:count]) for ids, count in contexts]
+        for step in steps:
+            pairs = zip(streams, step, strict=True)
+            yield ["" if token is None or token in request.end_tokens else s.push(token) for s, token in pairs]
+        yield [stream.flush() for stream in streams]

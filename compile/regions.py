@@ -1,0 +1,110 @@
+"""Compiling a model a region at a time, so that layers with the same block share one graph.
+
+Every region is one full graph. Rows, tokens and cache length are symbolic in it, except that one row and one token
+each get graphs of their own. So a region has at most four graphs, whatever requests come.
+"""
+
+import types
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blockloom.specs.errors import BackendError, InputError
+
+from .inductor_cache import checked_cache
+from .replay import expose_kernels
+
+BACKENDS = ("inductor", "eager")
+
+Progress = Callable[[str], None]
+Symbolic = Callable[[], Iterable[tuple[Tensor, Iterable[int]]]]
+"""Lists the arguments of a call whose sizes vary, each with the axes that do."""
+
+_OPTIONS = {"size_asserts": False, "alignment_asserts": False}  # the guards have checked the same already
+_ONE_TOKEN = {"cpp.threads": 1}  # too little work between the products to share out
+_MANY_TOKENS = {"cpp.dynamic_threads": True}  # threads whatever the first prompt's length happens to be
+
+
+def has_compiler() -> bool:
+    """Whether Inductor finds the C++ compiler that it needs on a CPU."""
+    from torch._inductor import cpp_builder
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return False
+    return True
+
+
+NO_COMPILER = "no C++ compiler was found; for the fast path install g++ or clang++, or name one in the CXX variable"
+
+
+def check_backend(backend: str, device: torch.device) -> None:
+    if backend not in BACKENDS:
+        raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if backend == "inductor" and device.type == "cpu" and not has_compiler():
+        raise BackendError(f'{NO_COMPILER}. backend="eager" needs none')
+
+
+def structure(*modules: nn.Module | None) -> Hashable:
+    """What a graph depends on in these modules, besides the spec that they were built from."""
+    parts = [part for module in modules if module is not None for part in module.modules()]
+    tensors = chain.from_iterable(chain(part.parameters(False), part.buffers(False)) for part in parts)
+    hooks = tuple(tuple(chain(part._forward_pre_hooks, part._forward_hooks)) for part in parts)
+    return tuple(map(type, parts)), tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors), hooks
+
+
+class Region:
+    """A function of a module, run as it is or through the graphs that all regions with the same `key` share."""
+
+    def __init__(self, label: str, function: Callable[..., Any], key: Hashable, backend: str, progress: Progress) -> None:
+        self.label, self.function, self.key, self.backend, self.progress = label, function, key, backend, progress
+        self.graphs: dict[tuple[bool, bool, int], _Graph] = {}
+
+    def __call__(self, rows: int, tokens: int, symbolic: Symbolic, *arguments: Any) -> Any:
+        if self.backend == "eager":
+            return self.function(*arguments)
+        case = rows == 1, tokens == 1, torch.get_num_threads()
+        if case not in self.graphs:
+            self.graphs[case] = _shared_graph(self.function, self.key, *case)
+        graph = self.graphs[case]
+        if graph.compiled:
+            return graph.run(*arguments)
+
+        self.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
+        for tensor, axes in symbolic():
+            for axis in axes:
+                if tensor.shape[axis] > 1:
+                    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        try:
+            result = graph.run(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise BackendError(f'{self.label} did not compile ({reason}); backend="eager" runs it as it is') from error
+        if not graph.compiled:
+            raise BackendError('torch.compile is switched off in this process; switch it on, or use backend="eager"')
+        return result
+
+
+class _Graph:
+    def __init__(self, function: Callable[..., Any], one_token: bool) -> None:
+        self.options = _OPTIONS | (_ONE_TOKEN if one_token else _MANY_TOKENS)
+        self.compiled = False
+        # Dynamo stops after eight graphs for one code object, so each graph gets a code object of its own.
+        private = types.FunctionType(function.__code__.replace(), function.__globals__)
+        self.run = torch.compile(private, fullgraph=True, dynamic=False, backend=self._inductor)
+
+    def _inductor(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        with checked_cache(), expose_kernels():
+            compiled = torch._inductor.compile(graph, inputs, self.options)
+        self.compiled = True
+        return compiled
+
+
+@lru_cache(maxsize=512)
+def _shared_graph(function: Callable[..., Any], key: Hashable, one_row: bool, one_token: bool, threads: int) -> _Graph:
+    return _Graph(function, one_token)

@@ -1,0 +1,60 @@
+"""The kernel that plays a tape of native calls on several threads.
+
+Threads draw tickets and never meet at a barrier, so a tape is played right by however many of them turn up.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from blockloom.blocks.cpu.simd import I32, I64, INT, Pointer, call, kernel, offset, primitive
+from blockloom.blocks.cpu.target import X86
+
+from .replay import WORDS
+
+_DRAWN, _DONE, _LEFT = 0, 16, 1  # the first two on different cache lines
+_PATIENCE = 2000  # waits before a thread lets another have its core
+
+
+@primitive(INT, None)
+def _increment(builder: Any, counter: Any) -> Any:
+    return builder.atomic_rmw("add", counter, I64(1), "acq_rel")
+
+
+@primitive(INT, None)
+def _peek(builder: Any, counter: Any) -> Any:
+    return builder.load_atomic(counter, "acquire", 8)
+
+
+@primitive(types.none, types.boolean)
+def _wait(builder: Any, give_way: Any) -> None:
+    if X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    with builder.if_then(give_way, likely=False):
+        call(builder, "sched_yield", I32)
+
+
+@primitive(types.none, None)
+def _invoke(builder: Any, words: Any) -> None:
+    """Call a C function of pointers and integers. It ignores the words beyond its own arguments."""
+    address, *arguments = (builder.load(builder.gep(words, [I64(index)])) for index in range(WORDS))
+    signature = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, signature.as_pointer()), arguments)
+
+
+@kernel
+def play(part: int, parts: int, calls: Pointer, tickets: Pointer, count: int, counters: Pointer) -> None:
+    while True:
+        ticket = _increment(offset(counters, _DRAWN))
+        if ticket >= count:
+            break
+        waits = 0
+        while _peek(offset(counters, _DONE)) < tickets[3 * ticket + 2]:
+            waits += 1
+            _wait(waits > _PATIENCE)
+        for index in range(tickets[3 * ticket], tickets[3 * ticket + 1]):
+            _invoke(offset(calls, index * WORDS))
+        _increment(offset(counters, _DONE))
+    if _increment(offset(counters, _LEFT)) == parts - 1:  # the last to leave rewinds the tape
+        counters[_DRAWN] = counters[_DONE] = counters[_LEFT] = 0
