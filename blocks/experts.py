@@ -31,7 +31,7 @@ class Routed(FeedForward):
 
     def _rounded(self, x: Tensor) -> Tensor:
         dtype = getattr(torch, self.spec.router_dtype)
-        return widen(x.to(dtype) if dtype.itemsize == 2 else x)
+        return widen(x if dtype == torch.float32 else x.to(dtype))
 
 
 def _top_k(scores: Tensor, k: int) -> Tensor:

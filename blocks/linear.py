@@ -1,5 +1,9 @@
 """Weight matrices: dense, stacked by expert, or looked up by row; in floating point or int8."""
 
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +12,20 @@ from torch import Tensor, nn
 
 from . import ops
 
+_HUGE_PAGE = 2**21
 _PIECE = 2**20  # weights converted at a time, which bounds the temporary memory
+
+
+def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for weights. Decoding streams through all of them, so on Linux it asks for huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(tuple(shape)).detach()
 
 
 class Linear(nn.Module):
@@ -50,7 +67,7 @@ class Linear(nn.Module):
 
     def use_int8(self) -> None:
         """Swap the weights for int8 ones of the same shape, which `assign` must then fill."""
-        self.weight = nn.Parameter(torch.empty_like(self.weight, dtype=torch.int8), requires_grad=False)
+        self.weight = nn.Parameter(empty_weight(self.weight.shape, torch.int8, self.weight.device), requires_grad=False)
         self.scale = torch.empty(self.weight.shape[:-1], device=self.weight.device)
 
     @torch.no_grad()

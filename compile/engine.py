@@ -9,17 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockloom.graphs.building import require_memory
 from blockloom.graphs.inputs import check_room
 from blockloom.graphs.model import Model
-from blockloom.graphs.tokenizers import TextStream, Tokenizer, load_tokenizer
-from blockloom.specs import estimate
+from blockloom.graphs.tokenizers import TextStream, Tokenizer
 from blockloom.specs.cost import require_count
 from blockloom.specs.errors import InputError
 
-from .prompts import Prompts, encode, is_one_text, is_ragged, is_text, pad_left
+from .prompts import Prompts, encode, is_one_text, is_ragged, is_text, own_tokenizer, pad_left
 from .quantize import Quantize, inference_copy
-from .regions import Progress, check_backend
+from .regions import Compiler, Progress, check_backend
 from .request import Request, resolve_settings
 from .runner import Batch, Runner
 
@@ -49,24 +47,23 @@ class Engine:
         require_count("max_length", max_length)
         require_count("prefill_chunk", prefill_chunk)
         check_backend(backend, model.device)
-        self.max_batch_size, self.max_length = max_batch_size, min(max_length, model.spec.learned_positions or max_length)
+        self.max_batch_size, self.max_length = (
+            max_batch_size,
+            min(max_length, model.spec.learned_positions or max_length),
+        )
         self.backend, self.prefill_chunk, self._tokenizer = backend, prefill_chunk, tokenizer
-        cost = estimate(model.spec, self.max_length, max_batch_size, model.dtype)
-        advice = "lower max_batch_size or max_length"
-        require_memory("the cache", cost.kv_cache_bytes + cost.state_bytes, model.device, advice)
+        self.compiler = Compiler(backend, progress)
         self._lock = threading.RLock()
         self._unfinished: weakref.ref[Request] | None = None  # whose rows are in the cache
         with torch.inference_mode(False), torch.no_grad():
             self.model = inference_copy(model, quantize)
-            self.runner = Runner(self.model, max_batch_size, self.max_length, backend, progress)
+            self.runner = Runner(self.model, max_batch_size, self.max_length, self.compiler)
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The one given to the engine, or else the checkpoint's."""
         if self._tokenizer is None:
-            if self.model.tokenizer_folder is None:
-                raise InputError(f"{self.model.spec.name} has no tokenizer: give token ids, or name a tokenizer")
-            self._tokenizer = load_tokenizer(self.model.tokenizer_folder)
+            self._tokenizer = own_tokenizer(self.model)
         return self._tokenizer
 
     def generate(self, input_ids: Any, max_new_tokens: int = 64, **options: Any) -> Any:
@@ -77,7 +74,7 @@ class Engine:
         `top_p`, `do_sample`, `seed`, `eos_token_id`, `pad_token_id` and `ignore_eos`.
         """
         request = self._request(input_ids, max_new_tokens, **options)
-        with self._turn():
+        with self.turn():
             steps = list(self._steps(request, contextlib.nullcontext))
         if is_text(input_ids):
             rows = ["".join(pieces) for pieces in zip(*self._texts(request, iter(steps)), strict=True)]
@@ -87,7 +84,7 @@ class Engine:
     def stream(self, input_ids: Any, max_new_tokens: int = 64, **options: Any) -> Iterator[Any]:
         """What `generate` adds, as it comes: tensors of one token for each row, pieces of text, or lists of those."""
         request = self._request(input_ids, max_new_tokens, **options)
-        steps = self._steps(request, self._turn)
+        steps = self._steps(request, self.turn)
         if not is_text(input_ids):
             return (request.as_tensor([step])[0] for step in steps)
         texts = (pieces for pieces in self._texts(request, steps) if any(pieces))
@@ -107,10 +104,10 @@ class Engine:
         prompts = self._fitting(Prompts.check(self.model, input_ids, attention_mask, token_type_ids, spout), 0)
         length, runner = prompts.tokens.shape[1], self.runner
         stop = max(length - decode_last, prompts.prefix_end)
-        with self._turn():
+        with self.turn():
             batch = self._open(prompts, prompts.entries, decodes=stop < length)
             parts = [runner.score(runner.feed(batch, *chunk)) for chunk in prompts.chunks(self.prefill_chunk, stop)]
-            runner.given.fill_(True)
+            runner.generated.fill_(False)
             for column in range(stop, length):
                 batch.tokens.copy_(prompts.tokens[:, column, None])
                 batch.counts.copy_(prompts.packing.counts > column)
@@ -176,7 +173,7 @@ class Engine:
         return prompts
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
         """Sole use of the cache, in the one torch mode that the graphs are compiled for."""
         no_autocast = torch.autocast(self.model.device.type, enabled=False)
         with self._lock, torch.inference_mode(False), torch.no_grad(), no_autocast:

@@ -10,7 +10,7 @@ from torch import Tensor
 from blockloom.graphs import inputs
 from blockloom.graphs.layout import Packing
 from blockloom.graphs.model import Model
-from blockloom.graphs.tokenizers import GPTSanTokenizer, Tokenizer
+from blockloom.graphs.tokenizers import GPTSanTokenizer, Tokenizer, load_tokenizer
 from blockloom.specs.errors import InputError
 
 
@@ -46,7 +46,11 @@ class Prompts:
     @property
     def prefix_end(self) -> int:
         """The columns that must run together, because a prefix's tokens see each other."""
-        return 0 if self.prefix is None else int((self.prefix * (1 + torch.arange(self.prefix.shape[1]).to(self.tokens))).max())
+        return (
+            0
+            if self.prefix is None
+            else int((self.prefix * (1 + torch.arange(self.prefix.shape[1]).to(self.tokens))).max())
+        )
 
     def chunks(self, budget: int, stop: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """The tokens, counts and prefix of the first `stop` columns, in even chunks of about `budget` tokens at most."""
@@ -57,6 +61,12 @@ class Prompts:
             prefix = self.prefix[:, :end] if self.prefix is not None and start == 0 else None
             yield self.tokens[:, start:end], (self.packing.counts - start).clamp(0, end - start), prefix
             start = end
+
+
+def own_tokenizer(model: Model) -> Tokenizer:
+    if model.tokenizer_folder is None:
+        raise InputError(f"{model.spec.name} has no tokenizer of its own: name one, or give token ids in place of text")
+    return load_tokenizer(model.tokenizer_folder)
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -79,7 +89,9 @@ def encode(tokenizer: Tokenizer, prompt: Any, chat: bool, prefix_text: Any) -> t
     if len(prefixes) != len(texts):
         raise InputError(f"there are {len(texts)} prompts, but {len(prefixes)} prefixes")
     rows = [_encode_one(tokenizer, text, chat, prefix) for text, prefix in zip(texts, prefixes, strict=True)]
-    return [row["input_ids"] for row in rows], [row.get("token_type_ids") or [0] * len(row["input_ids"]) for row in rows]
+    return [row["input_ids"] for row in rows], [
+        row.get("token_type_ids") or [0] * len(row["input_ids"]) for row in rows
+    ]
 
 
 def _encode_one(tokenizer: Tokenizer, text: Any, chat: bool, prefix: str | None) -> Any:
@@ -96,7 +108,9 @@ def _encode_one(tokenizer: Tokenizer, text: Any, chat: bool, prefix: str | None)
     if prefix is None:
         return tokenizer(text)
     if not isinstance(tokenizer, GPTSanTokenizer):
-        raise InputError("prefix_text needs a tokenizer that marks a prefix; with this one, give ids and token_type_ids")
+        raise InputError(
+            "prefix_text needs a tokenizer that marks a prefix; with this one, give ids and token_type_ids"
+        )
     return tokenizer(text, prefix_text=prefix)
 
 

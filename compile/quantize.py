@@ -55,7 +55,9 @@ def prepare_skeleton(model: Model, quantize: Quantize) -> None:
 
 def inference_copy(model: Model, quantize: Quantize) -> Model:
     """The model in eval mode, as new modules that share its tensors' memory, except those that they quantise."""
-    shared: dict[int, object] = {id(model.spec): model.spec} | {id(buffer): buffer.detach() for buffer in model.buffers()}
+    shared: dict[int, object] = {id(model.spec): model.spec} | {
+        id(buffer): buffer.detach() for buffer in model.buffers()
+    }
     shared |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared).eval()
     for linear in _targets(twin, quantize):

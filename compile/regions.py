@@ -4,6 +4,7 @@ Every region is one full graph. Rows, tokens and cache length are symbolic in it
 each get graphs of their own. So a region has at most four graphs, whatever requests come.
 """
 
+import time
 import types
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
@@ -21,6 +22,8 @@ from .replay import expose_kernels
 BACKENDS = ("inductor", "eager")
 
 Progress = Callable[[str], None]
+Watcher = Callable[[str, Callable[[], None]], None]
+"""Is handed each call of a region, with its label, and makes it."""
 Symbolic = Callable[[], Iterable[tuple[Tensor, Iterable[int]]]]
 """Lists the arguments of a call whose sizes vary, each with the axes that do."""
 
@@ -58,15 +61,31 @@ def structure(*modules: nn.Module | None) -> Hashable:
     return tuple(map(type, parts)), tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors), hooks
 
 
+class Compiler:
+    """What one engine's regions share."""
+
+    def __init__(self, backend: str, progress: Progress) -> None:
+        self.backend, self.progress = backend, progress
+        self.seconds = 0.0  # spent in the first call of each graph
+        self.watcher: Watcher | None = None
+
+
 class Region:
     """A function of a module, run as it is or through the graphs that all regions with the same `key` share."""
 
-    def __init__(self, label: str, function: Callable[..., Any], key: Hashable, backend: str, progress: Progress) -> None:
-        self.label, self.function, self.key, self.backend, self.progress = label, function, key, backend, progress
+    def __init__(self, compiler: Compiler, label: str, function: Callable[..., Any], key: Hashable) -> None:
+        self.compiler, self.label, self.function, self.key = compiler, label, function, key
         self.graphs: dict[tuple[bool, bool, int], _Graph] = {}
 
     def __call__(self, rows: int, tokens: int, symbolic: Symbolic, *arguments: Any) -> Any:
-        if self.backend == "eager":
+        if self.compiler.watcher is None:
+            return self._run(rows, tokens, symbolic, arguments)
+        results = []
+        self.compiler.watcher(self.label, lambda: results.append(self._run(rows, tokens, symbolic, arguments)))
+        return results[0]
+
+    def _run(self, rows: int, tokens: int, symbolic: Symbolic, arguments: tuple[Any, ...]) -> Any:
+        if self.compiler.backend == "eager":
             return self.function(*arguments)
         case = rows == 1, tokens == 1, torch.get_num_threads()
         if case not in self.graphs:
@@ -75,7 +94,8 @@ class Region:
         if graph.compiled:
             return graph.run(*arguments)
 
-        self.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
+        self.compiler.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
+        start = time.perf_counter()
         for tensor, axes in symbolic():
             for axis in axes:
                 if tensor.shape[axis] > 1:
@@ -87,6 +107,7 @@ class Region:
             raise BackendError(f'{self.label} did not compile ({reason}); backend="eager" runs it as it is') from error
         if not graph.compiled:
             raise BackendError('torch.compile is switched off in this process; switch it on, or use backend="eager"')
+        self.compiler.seconds += time.perf_counter() - start
         return result
 
 

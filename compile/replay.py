@@ -85,11 +85,17 @@ class Recording(TorchDispatchMode):
 
     def _add_launch(self, address: int, parts: int, arguments: Sequence[runtime.Argument]) -> None:
         block = runtime.pack(parts, arguments)
-        self._add_native([[address, part, part + 1, ctypes.addressof(block)] for part in range(parts)], block, arguments)
+        self._add_native(
+            [[address, part, part + 1, ctypes.addressof(block)] for part in range(parts)], block, arguments
+        )
 
     def _add_inductor(self, kernel: Any, arguments: Sequence[Any]) -> None:
         library = ctypes.CDLL(kernel.__self__.__file__)
-        if len(arguments) < WORDS and hasattr(library, "kernel") and all(isinstance(a, Tensor | int) for a in arguments):
+        if (
+            len(arguments) < WORDS
+            and hasattr(library, "kernel")
+            and all(isinstance(a, Tensor | int) for a in arguments)
+        ):
             address = ctypes.cast(library.kernel, ctypes.c_void_p).value or 0
             self._add_native([[address, *runtime.pack(0, arguments)[1:]]], library, arguments)
         else:

@@ -20,7 +20,9 @@ from .runner import Batch
 
 def resolve_settings(model: Model, tokenizer: Tokenizer | None, overrides: Mapping[str, Any]) -> GenerationSettings:
     """A call's settings over the checkpoint's. Asking for top-k or top-p, with no temperature, samples at 1."""
-    given = {name: getattr(value, "tolist", lambda v=value: v)() for name, value in overrides.items() if value is not None}
+    given = {
+        name: getattr(value, "tolist", lambda v=value: v)() for name, value in overrides.items() if value is not None
+    }
     do_sample = given.pop("do_sample", None)
     values = model.generation.model_dump()
     if tokenizer is not None and not values["eos_token_id"]:

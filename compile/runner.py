@@ -15,17 +15,16 @@ from blockloom.graphs.layout import locate
 from blockloom.graphs.model import Model
 from blockloom.specs import GenerationSettings
 
-from .regions import Progress, Region, structure
+from .regions import Compiler, Region, structure
 from .replay import Recording
 from .sampling import sample
 
 _KEPT_BATCH_SIZES = 8  # each keeps a recording, and with it one step's activations
 
 
-def _enter(model: Model, tokens: Tensor, lengths: Tensor, counts: Tensor, room: Tensor, given: Tensor) -> Any:
-    """The first layer's input and the context, for a decode step. `given` says whether its tokens are the caller's."""
-    context = locate(lengths, counts, tokens.shape[1], room)
-    context.in_prompt = context.mask & given
+def _enter(model: Model, tokens: Tensor, lengths: Tensor, counts: Tensor, room: Tensor, generated: Tensor) -> Any:
+    """The first layer's input and the context, for a decode step."""
+    context = locate(lengths, counts, tokens.shape[1], room, generated=generated)
     lengths += counts
     return model.embed(tokens, context), context
 
@@ -57,24 +56,24 @@ class Batch:
 class Runner:
     """Owns the cache and the compiled regions. Callers have checked their input, and run it without gradients."""
 
-    def __init__(self, model: Model, rows: int, max_length: int, backend: str, progress: Progress) -> None:
+    def __init__(self, model: Model, rows: int, max_length: int, compiler: Compiler) -> None:
         spec, device = model.spec, model.device
-        self.model, self.progress = model, progress
-        self.records = backend == "inductor" and device.type == "cpu" and SUPPORTED
+        self.model = model
+        self.records = compiler.backend == "inductor" and device.type == "cpu" and SUPPORTED
         self.cache = model.new_cache(rows, max_length)
         self.settings = torch.zeros(3, dtype=torch.float32, device=device)
         self.room = torch.full((1,), max_length, device=device)
-        self.given = torch.zeros(1, dtype=torch.bool, device=device)
+        self.generated = torch.ones(1, dtype=torch.bool, device=device)
         self.batches: dict[int, Batch] = {}
         self._used = 0, 0  # the rows and entries that may not be zero
         self._weights = [*model.parameters(), *model.buffers()]
         self._conditions: Any = None
 
         def region(label: str, function: Callable[..., Any], *key: Any) -> Region:
-            return Region(label, function, (spec.hidden_size, spec.norm, model.dtype, max_length == 1, *key), backend, progress)
+            return Region(compiler, label, function, (spec.hidden_size, spec.norm, model.dtype, max_length == 1, *key))
 
-        self.enter = region("the embedding", _enter, structure(model.embedding, model.positions))
-        self.head = region("the head", _score, spec.head, structure(model.head, model.embedding))
+        self.enter = region("embedding", _enter, structure(model.embedding, model.positions))
+        self.head = region("head", _score, spec.head, structure(model.head, model.embedding))
         self.layers = []  # each block's region, module, and the axis of each state that has one entry per token
         for placed, residual in zip(spec.placements, model.residuals, strict=True):
             states = placed.block.state(spec.hidden_size, max_length)
@@ -93,7 +92,7 @@ class Runner:
             self._record(batch)
         self._clear(rows, entries)
         batch.counts.fill_(1)
-        self.given.fill_(False)
+        self.generated.fill_(True)
         return batch
 
     def configure(self, settings: GenerationSettings) -> None:
@@ -120,12 +119,13 @@ class Runner:
             return torch.zeros(rows, *shape, dtype=dtype, device=self.model.device)
 
         cache, noise = self.cache.first_rows(rows), zeros(dtype=torch.float32)
-        batch: Batch = Batch(cache, zeros(1), zeros() + 1, noise, zeros(0), lambda: self._step(batch))
+        batch: Batch = Batch(cache, zeros(1), zeros() + 1, noise, zeros(0), lambda: self.step(batch))
         return batch
 
-    def _step(self, batch: Batch) -> None:
+    def step(self, batch: Batch) -> None:
+        """One decode step, as `batch.step` runs or replays it."""
         varying = batch.tokens, batch.cache.lengths, batch.counts
-        arguments = self.model, *varying, self.room, self.given
+        arguments = self.model, *varying, self.room, self.generated
         x, context = self.enter(batch.rows, 1, lambda: [(tensor, (0,)) for tensor in varying], *arguments)
         batch.logits = self.score(self._layers(batch, x, context))
         sample(batch.logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0])

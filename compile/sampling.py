@@ -16,7 +16,9 @@ def sample(logits: Tensor, settings: Tensor, noise: Tensor, out: Tensor) -> None
     if fits_cpu_kernels(logits, settings, noise):
         rows, size = logits.shape
         parts, work = min(rows, parts_for(rows * size, 2**14)), logits.new_empty(rows, size)
-        launch(f"{__package__}.sampling_kernel:sample", parts, logits.contiguous(), rows, size, settings, noise, work, out)
+        launch(
+            f"{__package__}.sampling_kernel:sample", parts, logits.contiguous(), rows, size, settings, noise, work, out
+        )
         return
     logits = widen(logits)
     temperature, top_k, top_p = settings.unbind()

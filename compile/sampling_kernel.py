@@ -48,7 +48,11 @@ def _highest_floor(weights: Pointer, size: int, needed: float, by_count: bool) -
 def _argmax(logits: Pointer, size: int) -> int:
     peaks, starts = splat(-np.inf), splat(0)  # for each lane, its best value and the vector that held it
     for i in range(0, size, LANES):
-        values = load(logits, i) if size - i >= LANES else if_less(lane_numbers(), size - i, load(logits, i, size - i), peaks)
+        values = (
+            load(logits, i)
+            if size - i >= LANES
+            else if_less(lane_numbers(), size - i, load(logits, i, size - i), peaks)
+        )
         peaks, starts = if_less(peaks, values, values, peaks), if_less(peaks, values, i // LANES, starts)
     peak = largest(peaks)
     start = int(-largest(if_less(peaks, peak, -np.inf, 0 - starts))) * LANES
@@ -60,7 +64,15 @@ def _argmax(logits: Pointer, size: int) -> int:
 
 @kernel
 def sample(
-    part: int, parts: int, logits: Pointer, rows: int, size: int, settings: Pointer, noise: Pointer, work: Pointer, out: Pointer
+    part: int,
+    parts: int,
+    logits: Pointer,
+    rows: int,
+    size: int,
+    settings: Pointer,
+    noise: Pointer,
+    work: Pointer,
+    out: Pointer,
 ) -> None:
     temperature, top_k, top_p = settings[0], settings[1], settings[2]
     first, end = share(rows, 1, part, parts)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockloom.specs import ModelSpec
-from blockloom.specs.cost import dtype_name, require_count
+from blockloom.specs.cost import dtype_name
 
 from .inputs import as_tensor, check_indices
 
@@ -26,8 +26,6 @@ class Cache:
     def allocate(
         cls, spec: ModelSpec, batch_size: int, max_length: int, dtype: torch.dtype, device: torch.device
     ) -> "Cache":
-        require_count("batch_size", batch_size)
-        require_count("max_length", max_length)
         weights = dtype_name(dtype)
         states = [
             {

@@ -54,7 +54,12 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def locate(
-    lengths: Tensor, counts: Tensor, width: int, max_length: int, prefix: Tensor | None = None, generated: bool = False
+    lengths: Tensor,
+    counts: Tensor,
+    width: int,
+    max_length: int | Tensor,
+    prefix: Tensor | None = None,
+    generated: bool | Tensor = False,
 ) -> Context:
     """The context of `width` packed tokens, `counts` [B] of them real, that follow `lengths` [B] cache entries.
 
@@ -76,6 +81,6 @@ def locate(
         positions=(start + column) * mask,
         slots=torch.where(slots < max_length, slots, slots - max_length),  # only pads wrap, and they write nothing
         visible=torch.where(mask, visible, 1),
-        in_prompt=torch.zeros_like(mask) if generated else mask.clone(),
+        in_prompt=mask & (generated ^ True),
         record=Record(),  # given here, because Dynamo cannot trace the field's default factory
     )

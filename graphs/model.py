@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from blockloom.blocks import Context, Embedding, Record
 from blockloom.blocks.ops import activation_dtype
-from blockloom.specs import GenerationSettings, ModelSpec
+from blockloom.specs import GenerationSettings, ModelSpec, estimate
 from blockloom.specs.cost import require_count
 from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import RoutedSpec
 
 from . import inputs, losses
 from .cache import Cache
+from .devices import require_memory
 from .layers import Head, Residual, Spout, position_table
 from .layout import Packing, locate
 
@@ -78,6 +79,9 @@ class Model(nn.Module):
 
     def new_cache(self, batch_size: int = 1, max_length: int = 4096) -> Cache:
         """An empty cache with room for `max_length` tokens in each row. A spout counts as one."""
+        require_count("max_length", max_length)
+        cost = estimate(self.spec, max_length, batch_size, self.dtype)
+        require_memory("the cache", cost.kv_cache_bytes + cost.state_bytes, self.device, "try fewer or shorter rows")
         return Cache.allocate(self.spec, batch_size, max_length, self.dtype, self.device)
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
@@ -94,6 +98,14 @@ class Model(nn.Module):
             if share.shape[-1]:
                 residual.block.take_spout(share, state)
         cache.lengths += 1
+
+    def pool(self, x: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
+        """What a classifier reads of packed x [B, T, ...]: each row's last token that is no pad."""
+        column, pad = torch.arange(x.shape[1], device=x.device), self.spec.head.pad_token_id
+        real = column < counts.unsqueeze(1)
+        if pad is not None and tokens.ndim == 2:
+            real = real & (tokens != pad)
+        return x[torch.arange(len(x), device=x.device), (real * column).argmax(1)]
 
     def forward(
         self,
@@ -134,7 +146,7 @@ class Model(nn.Module):
         self._check_cache(cache, packing.counts, prefix, spout is not None, position_ids is None)
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
-            cache = cache or self.new_cache(rows, packed.shape[1] + (spout is not None))
+            cache = cache or Cache.allocate(spec, rows, packed.shape[1] + (spout is not None), self.dtype, device)
             if spout is not None:
                 self.pour(spout, cache)
             before = cache.lengths.clone()
@@ -168,11 +180,7 @@ class Model(nn.Module):
         """Logits and losses, from the packed last hidden state."""
         head, last_hidden_state, loss = self.spec.head, packing.unpack(hidden), None
         if head.num_labels is not None:
-            real = context.mask
-            if head.pad_token_id is not None and tokens.ndim == 2:
-                real = real & (tokens != head.pad_token_id)
-            last = (real * torch.arange(real.shape[1], device=real.device)).argmax(1)
-            logits = self.head.logits(hidden[torch.arange(len(last), device=last.device), last], self.embedding)
+            logits = self.head.logits(self.pool(hidden, tokens, context.counts), self.embedding)
             loss = None if labels is None else losses.classifier_loss(logits, labels, head)
         elif labels is None:
             logits = self.head.logits(last_hidden_state[:, kept], self.embedding)

@@ -9,7 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from .errors import SpecError
+from .errors import CheckpointError, SpecError
 from .families import spec_from_config
 from .model import ModelSpec, parse_spec
 from .sources import Source, fetch, is_hub_id, read_json
@@ -18,6 +18,7 @@ SpecSource = ModelSpec | Mapping[str, Any] | Source
 
 MAX_SPEC_BYTES = 2**20
 MANIFEST = "blockloom.json"  # in a checkpoint of our own format
+CHECKPOINT_VERSION = 1
 CONFIG = "config.json"  # in one of transformers'
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -74,6 +75,20 @@ def _odd_spaces(text: str) -> list[int]:
     return [number for number, line in enumerate(text.split("\n"), 1) if {"\u00a0", "\u3000"} & set(line)]
 
 
+def read_manifest(folder: Path, origin: str) -> dict[str, Any]:
+    """The manifest of a checkpoint in our own format, if this release knows its version."""
+    manifest = read_json(folder / MANIFEST)
+    version = manifest.get("format_version")
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"{origin}: format_version must be a whole number from 1, not {version!r:.60}")
+    if version > CHECKPOINT_VERSION:
+        raise CheckpointError(
+            f"{origin}: format version {version} is newer than the {CHECKPOINT_VERSION} that this release reads; "
+            "upgrade Blockloom"
+        )
+    return manifest
+
+
 def _from_data(data: Any, origin: str) -> ModelSpec:
     if not isinstance(data, dict):
         raise SpecError(f"{origin}: a spec is a mapping of fields, such as `hidden_size: 512`")
@@ -82,7 +97,8 @@ def _from_data(data: Any, origin: str) -> ModelSpec:
 
 def _from_folder(folder: Path, origin: str) -> ModelSpec:
     if (folder / MANIFEST).is_file():
-        return parse_spec(read_json(folder / MANIFEST).get("spec"), f"{origin}/{MANIFEST}")
+        origin = f"{origin}/{MANIFEST}"
+        return parse_spec(read_manifest(folder, origin).get("spec"), origin)
     if (folder / CONFIG).is_file():
         return spec_from_config(read_json(folder / CONFIG), origin)
     raise SpecError(f"{origin}: holds neither {MANIFEST} nor {CONFIG}")

@@ -143,11 +143,11 @@ class ModelSpec(Frozen):
         """A validated copy with the values at dotted paths, such as `blocks.experts.top_k`, replaced."""
         data = self.to_dict()
         for path, value in changes.items():
-            _assign(data, path, deepcopy(value))
+            assign_path(data, path, deepcopy(value))
         return parse_spec(data, self.name)
 
 
-def _assign(data: dict[str, Any], path: str, value: Any) -> None:
+def assign_path(data: dict[str, Any], path: str, value: Any) -> None:
     node: Any = data
     keys = path.split(".")
     for depth, key in enumerate(keys):

@@ -11,6 +11,8 @@ from .errors import CheckpointError
 
 Source = str | os.PathLike[str]
 
+PREVIOUS = ".blockloom-previous"  # holds the whole checkpoint while a save swaps files, or was killed doing so
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".safetensors", ".gguf", ".bin")
 
@@ -28,7 +30,7 @@ def fetch(source: Source, patterns: Sequence[str]) -> Path:
         folder = Path(source).expanduser()
         if not folder.is_dir():
             raise CheckpointError(f"{source}: {'not a' if folder.exists() else 'no such'} folder")
-        return folder
+        return folder / PREVIOUS if (folder / PREVIOUS).is_dir() else folder
 
     from huggingface_hub import snapshot_download
 

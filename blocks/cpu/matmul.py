@@ -69,7 +69,9 @@ def stream(
             at = plan[expert]
             while at < stop:
                 a, b = order[at], order[min(at + 1, stop - 1)]
-                xa, xb = (a // repeat * x_stride, b // repeat * x_stride) if repeat > 1 else (a * x_stride, b * x_stride)
+                xa, xb = (
+                    (a // repeat * x_stride, b // repeat * x_stride) if repeat > 1 else (a * x_stride, b * x_stride)
+                )
                 if _MANY and stop - at > 2:
                     c, d = order[at + 2], order[min(at + 3, stop - 1)]
                     starts = (xa, xb, c // repeat * x_stride, d // repeat * x_stride)
@@ -115,7 +117,16 @@ def pack(
 
 @kernel
 def multiply(
-    part: int, parts: int, plan: Pointer, experts: int, panels: Pointer, words: int, w: Pointer, n: int, k: int, out: Pointer
+    part: int,
+    parts: int,
+    plan: Pointer,
+    experts: int,
+    panels: Pointer,
+    words: int,
+    w: Pointer,
+    n: int,
+    k: int,
+    out: Pointer,
 ) -> None:
     """For many jobs to an expert, where arithmetic sets the pace: each weight is broadcast over a panel of them."""
     block, sums, square = scratch(_BLOCK_ROWS * _STRIDE), scratch(_BLOCK_ROWS * PANEL), scratch(LANES * LANES)

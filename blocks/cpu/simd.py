@@ -233,7 +233,14 @@ def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return builder.extract_element(value, I32(0))
 
 
-_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)  # fitted on [-0.5, 0.5], to a relative 1e-7
+_EXP2 = (
+    1.0,
+    0.693146978,
+    0.240222421,
+    0.0555073374,
+    0.00967151266,
+    0.00132647269,
+)  # fitted on [-0.5, 0.5], to a relative 1e-7
 
 
 @primitive(vector, vector)

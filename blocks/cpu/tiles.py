@@ -37,7 +37,9 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-def _accumulate(builder: Any, sums: Sequence[Any], products: Sequence[tuple[Any, Any]], add: Callable[..., Any]) -> None:
+def _accumulate(
+    builder: Any, sums: Sequence[Any], products: Sequence[tuple[Any, Any]], add: Callable[..., Any]
+) -> None:
     for cell, (a, b) in zip(sums, products, strict=True):
         builder.store(add(builder, a, b, builder.load(cell)), cell)
 
@@ -48,7 +50,9 @@ def _add_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @primitive(types.none, None, None, None, None, None, None, INT, INT)
-def dot_tile(builder: Any, w: Any, rows: Any, x: Any, starts: Any, out: Any, places: Any, depth: Any, ahead: Any) -> None:
+def dot_tile(
+    builder: Any, w: Any, rows: Any, x: Any, starts: Any, out: Any, places: Any, depth: Any, ahead: Any
+) -> None:
     """`out[place + row] = w[row * depth :][:depth] . x[start:][:depth]`, with vectors along the depth.
 
     `rows`, `starts` and `places` are tuples, the last two of one length. Each read of `w` asks the memory for the
@@ -120,7 +124,10 @@ def outer_tile(
                     along = builder.mul(builder.and_(k, I64(-ROWS)), I64(1 + paired))
                     across = builder.mul(builder.and_(k, I64(ROWS - 1)), next_stride)
                     prefetch(builder, builder.gep(next_rows, [builder.add(across, along)]), locality=2)
-                line, column = builder.gep(panel, [builder.mul(k, I64(PANEL))]), builder.gep(a, [builder.mul(k, a_step)])
+                line, column = (
+                    builder.gep(panel, [builder.mul(k, I64(PANEL))]),
+                    builder.gep(a, [builder.mul(k, a_step)]),
+                )
                 right = [read(builder, line, panel.kind.dtype, I64(number * LANES)) for number in range(width)]
                 for row in range(ROWS):
                     left = broadcast(builder, builder.load(builder.gep(column, [builder.mul(I64(row), a_row)])))

@@ -16,15 +16,9 @@ from pathlib import Path
 
 from blockloom.specs.errors import CheckpointError
 from blockloom.specs.loading import CONFIG, MANIFEST
-from blockloom.specs.sources import read_json
+from blockloom.specs.sources import PREVIOUS, read_json
 
-PREVIOUS = ".blockloom-previous"
 _NEW, _SCRAP, _INCOMING = ".blockloom-new", ".blockloom-scrap", ".incoming.json"
-
-
-def settled(folder: Path) -> Path:
-    """Where the whole checkpoint of `folder` is: there, unless a save was killed while it swapped the files."""
-    return folder / PREVIOUS if (folder / PREVIOUS).is_dir() else folder
 
 
 @contextmanager

@@ -5,32 +5,21 @@ from typing import Any
 
 from blockloom.blocks import Linear
 from blockloom.specs.cost import dtype_name
-from blockloom.specs.errors import CheckpointError
 from blockloom.specs.families.generation import parse_settings
-from blockloom.specs.loading import MANIFEST
+from blockloom.specs.loading import CHECKPOINT_VERSION, MANIFEST, read_manifest
 from blockloom.specs.model import parse_spec
-from blockloom.specs.sources import read_json
 
 from ..model import Model
 from .links import Link, own_links
 from .stored import Outgoing, Stored
-
-VERSION = 1
 
 
 class NativeReader:
     """What a folder's manifest says."""
 
     def __init__(self, folder: Path, origin: str) -> None:
-        manifest, origin = read_json(folder / MANIFEST), f"{origin}/{MANIFEST}"
-        version = manifest.get("format_version")
-        if type(version) is not int or version < 1:
-            raise CheckpointError(f"{origin}: format_version must be a whole number from 1, not {version!r:.60}")
-        if version > VERSION:
-            raise CheckpointError(
-                f"{origin}: format version {version} is newer than the {VERSION} that this release reads; "
-                "upgrade with `pip install -U blockloom`"
-            )
+        origin = f"{origin}/{MANIFEST}"
+        manifest = read_manifest(folder, origin)
         self.spec = parse_spec(manifest.get("spec"), origin)
         self.generation = parse_settings(manifest.get("generation", {}), origin)
         self.dtype = manifest.get("dtype")
@@ -46,7 +35,7 @@ class NativeReader:
 def export_native(model: Model) -> tuple[dict[str, dict[str, Any]], list[Outgoing]]:
     """The JSON files and the tensors."""
     manifest = {
-        "format_version": VERSION,
+        "format_version": CHECKPOINT_VERSION,
         "spec": model.spec.to_dict(),
         "dtype": dtype_name(model.dtype),
         "generation": model.generation.model_dump(mode="json"),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,10 +14,10 @@ from blockloom.specs.errors import CheckpointError, InputError
 from blockloom.specs.loading import CONFIG, MANIFEST, presets
 from blockloom.specs.sources import Source, fetch, is_hub_id
 
-from ..building import Device, Dtype, Prepare, allocate, resolve_device, resolve_dtype, skeleton
+from ..building import Prepare, allocate, skeleton
+from ..devices import Device, Dtype, resolve_device, resolve_dtype
 from ..model import Model
 from ..tokenizers import TOKENIZER_FILES, has_tokenizer
-from .atomic import settled
 from .foreign import GENERATION_CONFIG, TransformersReader
 from .native import NativeReader
 from .stored import Stored
@@ -24,19 +25,31 @@ from .weights import check_tensors, open_weights
 
 
 def read_checkpoint(
-    source: Source, dtype: Dtype | None = None, device: Device | None = None, prepare: Prepare | None = None
+    source: Source,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
+    prepare: Prepare | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Model:
-    """The model in a folder or hub repository, in eval mode. `prepare` changes its skeleton, as quantisation does."""
+    """The model in a folder or hub repository, in eval mode. `prepare` changes its skeleton, as quantisation does.
+
+    `overrides` replace fields of its spec, which must still describe the same tensors.
+    """
     device, dtype = resolve_device(device), None if dtype is None else resolve_dtype(dtype)
     try:
         with ExitStack() as files:
-            return _read(source, dtype, device, prepare, files)
+            return _read(source, dtype, device, prepare, overrides, files)
     except OSError as error:
         raise CheckpointError(f"{error.filename or source}: {error.strerror or error}") from error
 
 
 def _read(
-    source: Source, dtype: torch.dtype | None, device: torch.device, prepare: Prepare | None, files: ExitStack
+    source: Source,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    prepare: Prepare | None,
+    overrides: Mapping[str, Any] | None,
+    files: ExitStack,
 ) -> Model:
     origin, folder = str(source), _find(source)
     if (folder / MANIFEST).is_file():
@@ -45,6 +58,8 @@ def _read(
         reader = TransformersReader(folder, origin)
     else:
         raise CheckpointError(f"{origin}: holds neither {MANIFEST} nor {CONFIG}")
+    if overrides:
+        reader.spec = reader.spec.replace(overrides)
     stored = open_weights(source if is_hub_id(source) else folder, files)
     _check_size(reader.spec, stored, origin)
     model = skeleton(reader.spec, dtype or _saved_dtype(reader.dtype, stored, origin))
@@ -75,7 +90,7 @@ def _find(source: Source) -> Path:
             "Blockloom writes GGUF but does not read it" if path.suffix == ".gguf" else "give the one that holds it"
         )
         raise CheckpointError(f"{source}: not a folder; {advice}")
-    return settled(fetch(source, [MANIFEST, CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES]))
+    return fetch(source, [MANIFEST, CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES])
 
 
 def _check_size(spec: ModelSpec, stored: Mapping[str, Stored], origin: str) -> None:

@@ -9,7 +9,7 @@ from operator import getitem
 from typing import Any
 
 from ..errors import SpecError
-from ..model import ModelSpec, _assign, parse_spec
+from ..model import ModelSpec, assign_path, parse_spec
 from .classifier import read_classifier, write_classifier
 from .fitting import explicit
 from .tensors import TensorTable
@@ -110,7 +110,7 @@ class Family:
             except ValueError as error:
                 raise ValueError(f"{setting.key}: {error}") from None
             for path in setting.paths.split():
-                _assign(data, path, value)
+                assign_path(data, path, value)
         if self._classifies(config.get("architectures")):
             data["head"] |= read_classifier(config)
         self.read_rest(config, data)

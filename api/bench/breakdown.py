@@ -1,0 +1,56 @@
+"""Where the engine's time goes, by named block."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockloom.compile.engine import Engine
+from blockloom.compile.replay import Recording
+
+_REPEATS = 7
+
+
+def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
+    """Seconds in each block, over all its layers: for the prefill of `ids`, and for one decode step after it."""
+    runner, device = engine.runner, engine.model.device
+    pieces: list[tuple[str, Callable[[], Any]]] = []
+
+    def seconds(work: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter() - start
+
+    def summed(timings: list[tuple[str, float]], passes: int) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for label, spent in timings:
+            totals[label] += spent / passes
+        return dict(totals)
+
+    def time_it(label: str, work: Callable[[], None]) -> None:
+        timings.append((label, seconds(work)))
+
+    def keep_it(label: str, work: Callable[[], None]) -> None:
+        if runner.records:
+            work = Recording(work)
+        else:
+            work()
+        pieces.append((label, work))
+
+    timings: list[tuple[str, float]] = []
+    with engine.turn():
+        engine.generate(ids, 2, ignore_eos=True)  # so that nothing is compiled below
+        engine.compiler.watcher = time_it
+        for _ in range(_REPEATS):
+            engine.generate(ids, 1)
+        engine.compiler.watcher = keep_it
+        runner.step(runner.batches[len(ids)])
+        engine.compiler.watcher = None
+        blocks = pieces[1:]  # the first piece moves the rows on; without it the others repeat one step
+        steps = [(label, seconds(work)) for _ in range(_REPEATS) for label, work in blocks]
+    return {"prefill": summed(timings, _REPEATS), "decode": summed(steps, _REPEATS)}

@@ -1,0 +1,84 @@
+"""What the machine can do, and the least that a model asks of it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+
+from blockloom.blocks import Linear, ops
+from blockloom.blocks.cpu import runtime, target
+from blockloom.blocks.linear import empty_weight
+from blockloom.graphs.model import Model
+from blockloom.specs import estimate
+
+_STREAMED_BYTES = 2**30  # well beyond any cache
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The best that any of our probes reached."""
+
+    bandwidth: float  # bytes read a second
+    matmul_rate: float  # operations a second, in the fastest arithmetic that the weights' dtype allows
+
+
+def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def measure_limits(dtype: torch.dtype, device: torch.device) -> Limits:
+    data = empty_weight((_STREAMED_BYTES // 4 // 4096, 4096), torch.float32, device).fill_(1)
+    reads = data.sum, lambda: ops.linear(data[:1], data)
+    bandwidth = data.nbytes / min(_best_seconds(read, device) for read in reads)
+
+    size = 1024 if device.type == "cpu" else 8192
+    squares = [torch.randn(size, size, device=device).to(kind) for kind in {dtype, torch.float32}]
+    rates = [2 * size**3 / _best_seconds(lambda a=a: a @ a, device, repeats=2) for a in squares]  # type: ignore[misc]
+    if device.type == "cpu" and target.SUPPORTED:
+        rates.append(_register_rate(target.BF16_DOT and dtype == torch.bfloat16))
+    return Limits(bandwidth, max(rates))
+
+
+def _register_rate(paired: bool) -> float:
+    """The rate of multiply-adds on data that never leaves the first-level cache. No real product reaches it."""
+    depth, rounds, threads = 96, 20_000, torch.get_num_threads()
+    panel = torch.randn(depth * target.PANEL)
+    panel = torch.randn(2 * len(panel)).bfloat16().view(torch.int32) if paired else panel
+    sink = torch.zeros(threads, target.ROWS * target.PANEL)
+    spin = runtime.bind(
+        f"{__package__}.limits_kernel:spin", threads, panel.view(torch.float32), panel, depth, rounds, sink
+    )
+    return 2 * (1 + paired) * sink.numel() * depth * rounds / _best_seconds(spin, panel.device)
+
+
+def decode_bytes(model: Model, rows: int, context: int) -> float:
+    """What one decode step must read: its weights, with experts chosen evenly at random, and the cache."""
+    spec = model.spec
+
+    def size(module: torch.nn.Module) -> int:
+        return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
+
+    total: float = size(model.head) + spec.head.tied * size(model.embedding)
+    for placed, residual in zip(spec.placements, model.residuals, strict=True):
+        total += size(residual.norm) + size(residual.block)
+        for stack in (m for m in residual.modules() if isinstance(m, Linear) and m.weight.ndim == 3):
+            idle = (1 - getattr(placed.block, "experts_per_token", 1) / len(stack.weight)) ** rows
+            total -= idle * size(stack)
+    cost = estimate(spec, context, rows, model.dtype)
+    return total + cost.kv_cache_bytes + cost.state_bytes
+
+
+def prefill_flops(model: Model, rows: int, length: int) -> float:
+    """The operations up to the first token. Only the last token of a row needs logits."""
+    spec = model.spec
+    average = estimate(spec, (length + 1) // 2).flops_per_token
+    return rows * (length * average - (length - 1) * 2 * spec.hidden_size * spec.vocab_size)

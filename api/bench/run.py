@@ -1,0 +1,203 @@
+"""The benchmark's procedure: warm up, check that the systems agree, then time them in turns."""
+
+import contextlib
+import platform
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from itertools import chain, product
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from blockloom.blocks.cpu.target import CPU_NAME
+from blockloom.compile.engine import Engine
+from blockloom.compile.quantize import Quantize
+from blockloom.compile.regions import Progress, check_backend
+from blockloom.graphs.devices import Device, Dtype, resolve_device
+from blockloom.graphs.model import Model
+from blockloom.models import obtain
+from blockloom.specs.cost import require_count
+from blockloom.specs.errors import BackendError, InputError
+from blockloom.specs.loading import SpecSource
+
+from .breakdown import breakdown as time_blocks
+from .limits import Limits, decode_bytes, measure_limits, prefill_flops
+from .report import Report, Result
+from .systems import Ours, Peer, System, check_peer, start_peers
+
+_TOLERANCE = {8: 0.2, 16: 0.08}  # by the narrower system's bits; unrelated logits differ by about 1.4
+_CONTENDER = 0.75  # a setting is timed on if one run brings it this close to the peer's best, at anything
+
+
+def benchmark(
+    source: Model | SpecSource,
+    against: str | Sequence[str] = (),
+    batch_sizes: Sequence[int] = (1,),
+    contexts: Sequence[int] = (16, 512),
+    new_tokens: int = 64,
+    repeats: int = 5,
+    *,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
+    backend: str = "inductor",
+    quantize: Quantize = None,
+    overrides: dict[str, object] | None = None,
+    breakdown: bool = False,
+    peer_python: str | None = None,
+    progress: Progress = lambda message: None,
+) -> Report:
+    """Time prefill and decode for each batch size and prompt length. A spec gets random weights, in bfloat16.
+
+    `against` names peers, which get the same weights. `peer_python` is the interpreter that runs them.
+    """
+    against = [against] if isinstance(against, str) else list(dict.fromkeys(against))
+    for name in against:
+        check_peer(name, peer_python)
+    if not batch_sizes or not contexts:
+        raise InputError("a benchmark needs at least one batch size and one context")
+    for name, values in (("batch size", batch_sizes), ("context", contexts), ("repeats", [repeats])):
+        for value in values:
+            require_count(name, value)
+    require_count("new_tokens", new_tokens, minimum=2)
+    place = source.device if isinstance(source, Model) else resolve_device(device)
+    check_backend(backend, place)
+    rows, length = max(batch_sizes), max(contexts) + new_tokens
+
+    with _memory_watch(place) as memory:
+        progress("Making the model")
+        # Peers convert from the unquantised weights. With none, those need never exist.
+        early = None if against else quantize
+        model = source if isinstance(source, Model) else obtain(source, overrides, dtype, place, early, "bfloat16")
+        started = time.perf_counter()
+        engine = Engine(model, rows, length, backend, quantize, progress=progress)
+        ours, generator = Ours(engine), torch.Generator().manual_seed(0)
+        shapes = dict.fromkeys(product(batch_sizes, contexts))
+        cases = [torch.randint(model.spec.vocab_size, shape, generator=generator) for shape in shapes]
+        ours.times(cases[0], 1)
+        first_token = time.perf_counter() - started
+        for ids in cases:
+            progress(f"Warming up on {len(ids)} × {ids.shape[1]:,} tokens")
+            ours.times(ids[:, : 2 * engine.prefill_chunk], 2)
+            ours.times(ids, 1)
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blockloom-")))
+        systems: dict[System, float] = {ours: 0.0}
+        skipped: list[str] = []
+        for name in against:
+            peers = start_peers(name, model, ours.bits == 8, rows, length, folder, peer_python)
+            systems |= _contenders(peers, ours, cases, new_tokens, stack, skipped, progress)
+        progress("Measuring the machine")
+        limits = measure_limits(model.dtype, place)
+        results = []
+        for ids in cases:
+            runs: dict[System, list[list[float]]] = {system: [] for system in systems}
+            for turn, system in product(range(repeats), systems):
+                progress(f"Timing {len(ids)} × {ids.shape[1]:,} tokens, round {turn + 1}: {system.name}")
+                time.sleep(0.02 * bool(against))  # until the last system's threads have stopped spinning
+                runs[system].append(system.times(ids, new_tokens))
+            results += _summarise(engine.model, ids, runs, systems, limits)
+
+    return Report(
+        model=model.spec.name,
+        machine=torch.cuda.get_device_name(place) if place.type == "cuda" else f"{platform.machine()} {CPU_NAME}",
+        threads=torch.get_num_threads(),
+        compiled=backend != "eager",
+        compile_seconds=engine.compiler.seconds,
+        first_token_seconds=first_token,
+        weight_bytes=sum(tensor.nbytes for tensor in chain(engine.model.parameters(), engine.model.buffers())),
+        cache_bytes=engine.runner.cache.nbytes,
+        peak_bytes=max(memory),
+        runtime_bytes=memory[0],
+        limits=limits,
+        results=results,
+        skipped=skipped,
+        breakdown=time_blocks(engine, cases[-1]) if breakdown else None,
+    )
+
+
+@contextlib.contextmanager
+def _memory_watch(device: torch.device) -> Iterator[list[int]]:
+    """Yields the bytes in use at the start and, once it ends, at the peak."""
+    process, done = psutil.Process(), threading.Event()
+
+    def used() -> int:
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else int(process.memory_info().rss)
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            memory[1] = max(memory[1], used())
+
+    memory, thread = [used()] * 2, threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield memory
+    finally:
+        done.set()
+        thread.join()
+        memory[1] = max(memory[1], used())
+
+
+def _contenders(
+    peers: Iterator[Peer],
+    ours: Ours,
+    cases: list[Tensor],
+    new_tokens: int,
+    stack: contextlib.ExitStack,
+    skipped: list[str],
+    progress: Progress,
+) -> dict[System, float]:
+    """The settings of one peer that are worth timing, warmed up, each with its logits' distance from ours."""
+    probes = [ids[:, :128] for ids in cases]
+    expected = torch.cat([ours.logits(ids) for ids in probes])
+    errors: dict[Peer, float] = {}
+    trials: dict[Peer, Tensor] = {}
+    for peer in peers:
+        stack.callback(peer.close)
+        progress(f"Trying {peer.name} ({peer.setting})")
+        try:
+            actual = torch.cat([peer.logits(ids) for ids in probes])
+            for ids in cases:
+                peer.times(ids, new_tokens)
+            runs = [peer.times(ids, new_tokens) for ids in cases]
+        except BackendError as error:
+            skipped.append(str(error))
+            continue
+        errors[peer] = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+        if not errors[peer] <= _TOLERANCE.get(min(peer.bits, ours.bits), 1e-3):
+            raise BackendError(f"the logits of {peer.name} ({peer.setting}) differ from ours by {errors[peer]:.1%}")
+        trials[peer] = torch.tensor([[run[0], run[-1] - run[0]] for run in runs])
+        best = torch.stack(list(trials.values())).amin(0)
+        for loser in [other for other, trial in trials.items() if (best < _CONTENDER * trial).all()]:
+            loser.close()  # and with it its copy of the weights
+            del trials[loser]
+    if not trials:
+        raise BackendError(skipped[0])
+    return {peer: errors[peer] for peer in trials}
+
+
+def _summarise(
+    model: Model, ids: Tensor, runs: dict[System, list[list[float]]], errors: dict[System, float], limits: Limits
+) -> Iterator[Result]:
+    rows, context = ids.shape
+    steps = len(next(iter(runs.values()))[0]) - 1
+    phases = {
+        "prefill": (rows * context, prefill_flops(model, rows, context) / limits.matmul_rate),
+        "decode": (rows, decode_bytes(model, rows, context + steps // 2) / limits.bandwidth),
+    }
+    for phase, (tokens, floor) in phases.items():
+        spans = {s: [t[0] if phase == "prefill" else (t[-1] - t[0]) / steps for t in own] for s, own in runs.items()}
+        medians = {system: statistics.median(own) for system, own in spans.items()}
+        ours = next(iter(medians.values()))
+        for name in dict.fromkeys(system.name for system in runs):
+            best = min((system for system in runs if system.name == name), key=medians.__getitem__)
+            seconds = medians[best]
+            rates = tokens / seconds, tokens / max(spans[best]), tokens / min(spans[best])
+            yield Result(
+                name, best.setting, phase, rows, context, *rates, seconds, floor / seconds, seconds / ours, errors[best]
+            )

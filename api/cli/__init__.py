@@ -1,0 +1,34 @@
+"""The command line. Results go to stdout and progress to stderr; torch is imported only by commands that run a model."""
+
+import os
+import sys
+
+import typer
+
+from blockloom.specs.errors import BlockloomError
+
+from .bench import bench
+from .inspect import inspect
+from .output import note
+from .run import convert, generate, verify
+
+app = typer.Typer(
+    help="Hybrid language models from a spec: cost them, run them compiled, and time them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (inspect, generate, verify, bench, convert):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="blockloom")
+    except BlockloomError as error:
+        note(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(2)

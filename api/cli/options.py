@@ -1,0 +1,63 @@
+"""The arguments that several commands share."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from blockloom.specs.errors import InputError
+from blockloom.specs.loading import parse_yaml
+
+from .output import note
+
+if TYPE_CHECKING:
+    from blockloom.compile.quantize import Quantize
+
+Source = Annotated[str, Argument(help="A preset, a spec file, a checkpoint folder or a hub id.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="PATH=VALUE", help="Override a spec field. Repeatable.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. A checkpoint keeps its own by default.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
+Backend = Annotated[str | None, Option(help="inductor (the default, where it can run) or eager.")]
+Quantise = Annotated[str | None, Option("--quantize", help="int8, int8-all, or overrides such as ssm=int8,head=none.")]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="The seed of random weights and inputs.")]
+Threads = Annotated[int | None, Option(min=1, max=4096, help="CPU threads; torch's choice by default.")]
+
+
+def overrides(sets: list[str] | None) -> dict[str, Any]:
+    pairs = [item.partition("=") for item in sets or ()]
+    for path, equals, _ in pairs:
+        if not equals or not path:
+            raise InputError(f"--set takes PATH=VALUE, such as num_layers=8, not {path!r}")
+    return {path.strip(): parse_yaml(value, f"--set {path}") for path, _, value in pairs}
+
+
+def quantization(text: str | None) -> "Quantize":
+    if text is None or "=" not in text:
+        return text
+    items = (item.partition("=") for item in text.split(",") if item.strip() != "int8")
+    return {key.strip(): value.strip() for key, _, value in items}
+
+
+def integers(option: str, texts: list[str]) -> list[int]:
+    """The numbers in options such as `1,2 8`."""
+    try:
+        return [int(word) for text in texts for word in text.strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"{option} takes whole numbers, such as 1,2,8, not {' '.join(texts)!r}") from None
+
+
+def set_up(backend: str | None, device: str, threads: int | None) -> str:
+    """Apply the thread count, and return the backend: eager, with a hint, where the default cannot run."""
+    import torch
+
+    from blockloom.compile.regions import NO_COMPILER, check_backend, has_compiler
+    from blockloom.graphs.devices import resolve_device
+
+    place = resolve_device(device)
+    if threads:
+        torch.set_num_threads(threads)
+    if backend is None and place.type == "cpu" and not has_compiler():
+        note(f"Running uncompiled: {NO_COMPILER}.")
+        backend = "eager"
+    check_backend(backend or "inductor", place)
+    return backend or "inductor"

@@ -1,0 +1,41 @@
+"""Dtypes and devices as users name them, and whether a device has room."""
+
+import psutil
+import torch
+
+from blockloom.specs.cost import dtype_name
+from blockloom.specs.errors import BackendError, InputError
+
+Dtype = torch.dtype | str
+Device = torch.device | str | int
+
+
+def resolve_dtype(dtype: Dtype) -> torch.dtype:
+    resolved: torch.dtype = getattr(torch, dtype_name(dtype))
+    return resolved
+
+
+def resolve_device(device: Device | None) -> torch.device:
+    """The device, if this machine has it. None is the CPU."""
+    try:
+        resolved = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError):
+        raise InputError(f"{device!r} is not a device; try cpu or cuda") from None
+    if resolved.type not in ("cpu", "meta"):
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if found is None or found.type != resolved.type or (resolved.index or 0) >= torch.accelerator.device_count():
+            raise BackendError(f"torch {torch.__version__} finds no {resolved} device on this machine; try cpu")
+    return resolved
+
+
+def require_memory(what: str, size: int, device: torch.device, advice: str) -> None:
+    """Refuse an allocation that the device cannot hold, since the system would kill the process without a word."""
+    if device.type == "cpu":
+        free = psutil.virtual_memory().available + psutil.swap_memory().free
+    elif device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        return
+    if size > free:
+        raise BackendError(f"{what} needs {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} free; {advice}")
