@@ -32,7 +32,7 @@ class Linear(nn.Module):
     """`x @ weight.T + bias`. With `experts`, a stack of such maps, of which each token picks its own.
 
     An int8 `weight` comes with a float32 `scale` for each output. A `precise` map is never quantised, and its
-    input is never rounded for speed. `std` overrides the model's scale of fresh weights.
+    input is never rounded to bfloat16, as that of a bfloat16 model's other maps may be. `std` overrides the model's scale of fresh weights.
     """
 
     scale: Tensor | None
@@ -53,13 +53,16 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
         self.register_buffer("scale", None)
         self.precise, self.std = precise, std
+        self.quantized_from: torch.dtype | None = None
 
     def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
         """[..., inputs] to [..., outputs]; with `choices` [..., k], [..., 1 or k, inputs] to [..., k, outputs].
 
         A negative choice is skipped, and what it yields is finite but meaningless.
         """
-        y = ops.linear(x, self.weight, self.precise) if choices is None else ops.expert_linear(x, self.weight, choices)
+        weight = self.weight
+        may_round = not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
+        y = ops.linear(x, weight, may_round) if choices is None else ops.expert_linear(x, weight, choices, may_round)
         rows = ... if choices is None else choices.clamp(min=0)
         if self.scale is not None:
             y = (y * self.scale[rows]).to(y.dtype)
@@ -67,6 +70,7 @@ class Linear(nn.Module):
 
     def use_int8(self) -> None:
         """Swap the weights for int8 ones of the same shape, which `assign` must then fill."""
+        self.quantized_from = self.weight.dtype
         self.weight = nn.Parameter(empty_weight(self.weight.shape, torch.int8, self.weight.device), requires_grad=False)
         self.scale = torch.empty(self.weight.shape[:-1], device=self.weight.device)
 

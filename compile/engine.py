@@ -99,20 +99,19 @@ class Engine:
         spout: Any = None,
         decode_last: int = 0,
     ) -> Tensor:
-        """The model's logits through the engine's graphs; zeros at pads. The last `decode_last` go a token at a time."""
+        """The model's logits, from the engine's graphs; zeros at pads. The last `decode_last` go one at a time."""
         require_count("decode_last", decode_last, minimum=0)
         prompts = self._fitting(Prompts.check(self.model, input_ids, attention_mask, token_type_ids, spout), 0)
         length, runner = prompts.tokens.shape[1], self.runner
         stop = max(length - decode_last, prompts.prefix_end)
         with self.turn():
-            batch = self._open(prompts, prompts.entries, decodes=stop < length)
+            batch = self._open(prompts, prompts.entries)
             parts = [runner.score(runner.feed(batch, *chunk)) for chunk in prompts.chunks(self.prefill_chunk, stop)]
             runner.generated.fill_(False)
             for column in range(stop, length):
                 batch.tokens.copy_(prompts.tokens[:, column, None])
                 batch.counts.copy_(prompts.packing.counts > column)
-                batch.step()
-                parts.append(batch.logits.clone())
+                parts.append(runner.decode(batch).clone())
         logits = torch.cat(parts, dim=1)
         if self.model.spec.head.num_labels is None:
             return prompts.packing.unpack(logits)
@@ -179,15 +178,15 @@ class Engine:
         with self._lock, torch.inference_mode(False), torch.no_grad(), no_autocast:
             yield
 
-    def _take_over(self, rows: int, entries: int, decodes: bool) -> Batch:
+    def _take_over(self, rows: int, entries: int) -> Batch:
         """Empty rows. A stream that has not finished keeps a copy of its own, to go on from."""
         if self._unfinished and (request := self._unfinished()):
             request.park()
         self._unfinished = None
-        return self.runner.open(rows, entries, decodes)
+        return self.runner.open(rows, entries)
 
-    def _open(self, prompts: Prompts, entries: int, decodes: bool) -> Batch:
-        batch = self._take_over(len(prompts.tokens), entries, decodes)
+    def _open(self, prompts: Prompts, entries: int) -> Batch:
+        batch = self._take_over(len(prompts.tokens), entries)
         if prompts.spout is not None:
             self.model.pour(prompts.spout, batch.cache)
         return batch
@@ -199,9 +198,9 @@ class Engine:
         for index in range(request.max_new_tokens):
             with turn():
                 if index == 0:
-                    request.batch = self._open(prompts, entries, decodes=request.max_new_tokens > 1)
+                    request.batch = self._open(prompts, entries)
                 elif request.parked:
-                    request.resume(self._take_over(rows, entries, decodes=True))
+                    request.resume(self._take_over(rows, entries))
                 if self._unfinished is None:
                     self._unfinished = weakref.ref(request)
                     runner.configure(request.settings)
@@ -209,7 +208,7 @@ class Engine:
                 if index == 0:
                     runner.choose(request.batch, self._prefill(request.batch, prompts))
                 else:
-                    request.batch.step()
+                    runner.decode(request.batch)
                 tokens = request.accept()
                 if last := request.ended or index + 1 == request.max_new_tokens:
                     self._unfinished = None

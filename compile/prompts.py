@@ -53,7 +53,7 @@ class Prompts:
         )
 
     def chunks(self, budget: int, stop: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """The tokens, counts and prefix of the first `stop` columns, in even chunks of about `budget` tokens at most."""
+        """The tokens, counts and prefix of the first `stop` columns, in even chunks of up to `budget` tokens."""
         start, widest, prefix_end = 0, max(1, budget // len(self.tokens)), self.prefix_end
         while start < stop:
             pieces = -((start - stop) // widest)

@@ -7,8 +7,10 @@ are replayed by address, without Python. Any other torch op is replayed through 
 import contextlib
 import ctypes
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -19,58 +21,78 @@ from torch.utils._pytree import tree_leaves
 from blockloom.blocks.cpu import ops as cpu
 from blockloom.blocks.cpu import runtime
 
-WORDS = 32  # in each call on a tape: the function's address, then its arguments
+from .tape import WORDS, Call, Memory, Tape
+
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 _active = threading.local()
 
 
-class _Tape:
-    """A run of native calls, grouped into tickets. Threads draw tickets in order, and wait for those before its step."""
+class Replayed:
+    """A step that runs as it is the first time, when it may compile; is recorded the second; and then is replayed.
 
-    def __init__(self) -> None:
-        self.calls: list[list[int]] = []
-        self.tickets: list[list[int]] = []  # first call, end call, and the tickets that must be done first
-        self.threads, self.serial = 1, False
+    `state` holds every tensor that the step both reads and overwrites. The next call may overwrite what one returns.
+    """
 
-    def add(self, calls: Sequence[Sequence[int]]) -> None:
-        """Append a step whose calls may run at the same time."""
-        gate = len(self.tickets)
-        for call in calls:
-            self.calls.append([*call, *[0] * (WORDS - len(call))])
-            if len(calls) == 1 and self.serial:
-                self.tickets[-1][1] += 1  # no other thread need know when one serial call follows another
-            else:
-                self.tickets.append([len(self.calls) - 1, len(self.calls), gate])
-        self.threads, self.serial = max(self.threads, len(calls)), len(calls) == 1
+    def __init__(self, step: Callable[[], Tensor], state: Sequence[Tensor]) -> None:
+        self.step, self.state = step, state
+        self.calls = 0
+        self.recording: Recording | None = None
 
-    def seal(self) -> Callable[[], None]:
-        calls, tickets = (torch.tensor(table, dtype=torch.int64, device="cpu") for table in (self.calls, self.tickets))
-        counters = calls.new_zeros(32)
-        return runtime.bind(f"{__package__}.replay_kernel:play", self.threads, calls, tickets, len(tickets), counters)
+    def __call__(self) -> Tensor:
+        if self.recording is not None:
+            self.recording()
+            return self.recording.result  # type: ignore[no-any-return]
+        self.calls += 1
+        return self._record() if self.calls == 2 else self.step()
+
+    def _record(self) -> Tensor:
+        """A recording is kept only if it gives what the step gave, bit for bit."""
+        before = [tensor.clone() for tensor in self.state]
+
+        def restore() -> None:
+            for tensor, saved in zip(self.state, before, strict=True):
+                tensor.copy_(saved)
+
+        recording = Recording(self.step)
+        result: Tensor = recording.result
+        if recording.is_static:
+            outcome = [result, *self.state]
+            expected = [tensor.clone() for tensor in outcome]
+            restore()
+            result.fill_(torch.nan)
+            recording()
+            if all(a.allclose(b, rtol=0, atol=0, equal_nan=True) for a, b in zip(outcome, expected, strict=True)):
+                self.recording = recording
+                return result
+            restore()
+            result = self.step()
+        warnings.warn("a block's step cannot be replayed, so every layer is called from Python", stacklevel=2)
+        return result
 
 
 class Recording(TorchDispatchMode):
-    """Runs `step` once. Calling the recording does the same work again, on the same memory."""
+    """Runs `step` once. Calling the recording does the same work again, and leaves it in the same `result`."""
 
-    def __init__(self, step: Callable[[], None]) -> None:
+    def __init__(self, step: Callable[[], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._steps: list[Any] = []
-        self._memory: list[Any] = []  # whatever the calls point into
+        self.is_static = True
+        self._calls: list[Any] = []
+        self._memory = Memory()
         _active.recording = self
         try:
-            with self, runtime.observe(self._add_launch):
-                step()
+            with self, runtime.observe(self._add_native):
+                self.result = step()
         finally:
             _active.recording = None
-        self._steps = [step.seal() if isinstance(step, _Tape) else step for step in self._steps]
+        self._storages = self._memory.settle()
+        self.steps: list[Callable[[], Any]] = []  # what a replay calls from Python
+        for native, calls in groupby(self._calls, lambda call: isinstance(call, Call)):
+            self.steps += [Tape(calls)] if native else calls
 
     def __call__(self) -> None:
-        for step in self._steps:
+        for step in self.steps:
             step()
-
-    def __len__(self) -> int:
-        """The calls from Python that one replay makes."""
-        return len(self._steps)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -80,32 +102,22 @@ class Recording(TorchDispatchMode):
         run = partial(op, *arguments, **named or {})
         result = run()
         if op.namespace != cpu.NAMESPACE and not op.is_view and "empty" not in op.__name__:
-            self._steps.append(partial(_repeat, run, tree_leaves(result)))
+            self._calls.append(partial(_repeat, run, tree_leaves(result)))
+            indexes = op is torch.ops.aten.index.Tensor and all(
+                i is None or i.dtype == torch.int64 for i in arguments[1]
+            )
+            self.is_static &= indexes or _DATA_DEPENDENT.isdisjoint(op.tags)
         return result
 
-    def _add_launch(self, address: int, parts: int, arguments: Sequence[runtime.Argument]) -> None:
-        block = runtime.pack(parts, arguments)
-        self._add_native(
-            [[address, part, part + 1, ctypes.addressof(block)] for part in range(parts)], block, arguments
-        )
+    def _add_native(self, address: int, parts: int | None, arguments: Sequence[runtime.Argument]) -> None:
+        self._calls.append(Call(address, parts, self._memory.describe(arguments)))
 
     def _add_inductor(self, kernel: Any, arguments: Sequence[Any]) -> None:
-        library = ctypes.CDLL(kernel.__self__.__file__)
-        if (
-            len(arguments) < WORDS
-            and hasattr(library, "kernel")
-            and all(isinstance(a, Tensor | int) for a in arguments)
-        ):
-            address = ctypes.cast(library.kernel, ctypes.c_void_p).value or 0
-            self._add_native([[address, *runtime.pack(0, arguments)[1:]]], library, arguments)
+        function = getattr(ctypes.CDLL(kernel.__self__.__file__), "kernel", None)
+        if function and len(arguments) < WORDS and all(isinstance(item, Tensor | int) for item in arguments):
+            self._add_native(ctypes.cast(function, ctypes.c_void_p).value or 0, None, arguments)
         else:
-            self._steps.append(partial(kernel, *arguments))
-
-    def _add_native(self, calls: list[list[int]], *memory: Any) -> None:
-        if not self._steps or not isinstance(self._steps[-1], _Tape):
-            self._steps.append(_Tape())
-        self._steps[-1].add(calls)
-        self._memory.append(memory)
+            self._calls.append(partial(kernel, *arguments))
 
 
 def _repeat(run: Callable[[], Any], recorded: list[Any]) -> None:

@@ -1,8 +1,8 @@
 """Running a model over fixed buffers: prompts in chunks, then one replayable step for each token."""
 
-import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from blockloom.graphs.model import Model
 from blockloom.specs import GenerationSettings
 
 from .regions import Compiler, Region, structure
-from .replay import Recording
+from .replay import Replayed
 from .sampling import sample
 
-_KEPT_BATCH_SIZES = 8  # each keeps a recording, and with it one step's activations
+_KEPT_BATCH_SIZES = 8  # each keeps its recordings, and with them some activations
+_SHORT = 64  # tokens; in a chunk of up to this many, Python would take a good part of the time
 
 
 def _enter(model: Model, tokens: Tensor, lengths: Tensor, counts: Tensor, room: Tensor, generated: Tensor) -> Any:
@@ -39,14 +40,16 @@ def _score(model: Model, x: Tensor) -> Tensor:
 
 @dataclass
 class Batch:
-    """The first rows of the runner's buffers, and the step over them."""
+    """The first rows of the runner's cache, and the buffers that replayed steps read."""
 
     cache: Cache
-    tokens: Tensor  # [B, 1]: what the next step reads, and where it leaves its choice
+    tokens: Tensor  # [B, 1]: what the next decode step reads, and where it leaves its choice
     counts: Tensor  # [B]: 1 where that token is real
     noise: Tensor  # [B]
-    logits: Tensor  # [B, 1, V], from the last step; the next one overwrites them
-    step: Callable[[], None]
+    steps: dict[int, Replayed] = field(default_factory=dict)  # by width; 0 is the decode step
+    chunks: dict[int, tuple[Tensor, Tensor]] = field(
+        default_factory=dict
+    )  # by width, a short chunk's tokens and counts
 
     @property
     def rows(self) -> int:
@@ -75,21 +78,21 @@ class Runner:
         self.enter = region("embedding", _enter, structure(model.embedding, model.positions))
         self.head = region("head", _score, spec.head, structure(model.head, model.embedding))
         self.layers = []  # each block's region, module, and the axis of each state that has one entry per token
+        self._rewritten = []  # the states that a step cannot simply write a second time
         for placed, residual in zip(spec.placements, model.residuals, strict=True):
             states = placed.block.state(spec.hidden_size, max_length)
             axes = {name: state.token_axis + 1 for name, state in states.items() if state.token_axis is not None}
+            self._rewritten += [(len(self.layers), n) for n, state in states.items() if n not in axes or state.wraps]
             self.layers.append((region(placed.name, _residual, placed.block, structure(residual)), residual, axes))
 
-    def open(self, rows: int, entries: int, decodes: bool) -> Batch:
-        """Empty rows that will hold up to `entries` tokens. If it `decodes`, the step is made ready first."""
+    def open(self, rows: int, entries: int) -> Batch:
+        """Empty rows that will hold up to `entries` tokens."""
         conditions = torch.get_num_threads(), [weight.data_ptr() for weight in self._weights]
         if conditions != self._conditions:  # a recording holds addresses, and shares of work for each thread
             self.batches, self._conditions = {}, conditions
         batch = self.batches[rows] = self.batches.pop(rows, None) or self._new_batch(rows)
         if len(self.batches) > _KEPT_BATCH_SIZES:
             del self.batches[next(iter(self.batches))]
-        if decodes and self.records and not isinstance(batch.step, Recording):
-            self._record(batch)
         self._clear(rows, entries)
         batch.counts.fill_(1)
         self.generated.fill_(True)
@@ -99,7 +102,31 @@ class Runner:
         self.settings.copy_(torch.tensor([settings.temperature, settings.top_k, settings.top_p]))
 
     def feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
-        """The last layer's output for packed tokens [B, T], `counts` [B] of them real."""
+        """The last layer's output for packed tokens [B, T], `counts` [B] of them real. The next call may overwrite it."""
+        length = tokens.shape[1]
+        step = 16 if length > 8 else 4  # the kernels take tokens in such groups, so these pads cost next to nothing
+        width = -(-length // step) * step
+        if not self.records or prefix is not None or batch.rows * width > _SHORT or width > self.cache.max_length:
+            return self._feed(batch, tokens, counts, prefix)
+        if width not in batch.chunks:
+            batch.chunks[width] = tokens.new_zeros(batch.rows, width), counts.clone()
+        padded, real = batch.chunks[width]
+        padded[:, :length], real[:] = tokens, counts
+        return self._replay(batch, width, partial(self._feed, batch, padded, real, None))[:, :length]
+
+    def decode(self, batch: Batch) -> Tensor:
+        """Read the batch's tokens and leave the next ones. The next call may overwrite the logits, [B, 1, V]."""
+        return self._replay(batch, 0, partial(self.step, batch))
+
+    def _replay(self, batch: Batch, width: int, step: Callable[[], Tensor]) -> Tensor:
+        if not self.records:
+            return step()
+        if width not in batch.steps:
+            rewritten = [batch.cache.states[index][name] for index, name in self._rewritten]
+            batch.steps[width] = Replayed(step, [batch.tokens, batch.cache.lengths, *rewritten])
+        return batch.steps[width]()
+
+    def _feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
         cache = batch.cache
         context = locate(cache.lengths, counts, tokens.shape[1], cache.max_length, prefix)
         cache.lengths += counts
@@ -107,6 +134,7 @@ class Runner:
 
     def score(self, x: Tensor) -> Tensor:
         """Logits from the last layer's output."""
+        x = x.contiguous().view(-1).view(x.shape).detach()  # whatever it was cut from, the graph sees one layout
         logits: Tensor = self.head(x.shape[0], x.shape[1], lambda: [(x, (0, 1))], self.model, x)
         return logits
 
@@ -118,17 +146,16 @@ class Runner:
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(rows, *shape, dtype=dtype, device=self.model.device)
 
-        cache, noise = self.cache.first_rows(rows), zeros(dtype=torch.float32)
-        batch: Batch = Batch(cache, zeros(1), zeros() + 1, noise, zeros(0), lambda: self.step(batch))
-        return batch
+        return Batch(self.cache.first_rows(rows), zeros(1), zeros(), zeros(dtype=torch.float32))
 
-    def step(self, batch: Batch) -> None:
-        """One decode step, as `batch.step` runs or replays it."""
+    def step(self, batch: Batch) -> Tensor:
+        """What `decode` replays."""
         varying = batch.tokens, batch.cache.lengths, batch.counts
         arguments = self.model, *varying, self.room, self.generated
         x, context = self.enter(batch.rows, 1, lambda: [(tensor, (0,)) for tensor in varying], *arguments)
-        batch.logits = self.score(self._layers(batch, x, context))
-        sample(batch.logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0])
+        logits = self.score(self._layers(batch, x, context))
+        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0])
+        return logits
 
     def _layers(self, batch: Batch, x: Tensor, context: Context) -> Tensor:
         def symbolic() -> Iterator[tuple[Tensor, list[int]]]:
@@ -153,27 +180,3 @@ class Runner:
                 tensor[:used_rows].zero_()
         self.cache.lengths.zero_()
         self._used = rows, entries
-
-    def _record(self, batch: Batch) -> None:
-        """Replace the step by a recording of it, once that has given the step's own logits on other tokens."""
-        spec = self.model.spec
-        steps = min(2, self.cache.max_length, spec.learned_positions or 2)
-        self.configure(GenerationSettings())
-
-        def trial(step: Callable[[], None], first_token: int, count: int) -> Tensor:
-            self._clear(batch.rows, count)
-            batch.counts.fill_(1)
-            for index in range(count):
-                batch.tokens.copy_((torch.arange(batch.rows).unsqueeze(1) + first_token + index) % spec.vocab_size)
-                step()
-            return batch.logits.nan_to_num()
-
-        expected = trial(batch.step, 1, steps)
-        self._clear(batch.rows, 1)
-        batch.tokens.zero_()
-        recording = Recording(batch.step)
-        if torch.equal(trial(recording, 1, steps), expected):
-            batch.step = recording
-        else:
-            self.records = False
-            warnings.warn("a block's decode step cannot be replayed, so decoding goes through Python", stacklevel=2)

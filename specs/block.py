@@ -18,6 +18,8 @@ class StateSpec:
     """`weights` follows the model's dtype. `float32` is a floor: a float64 model keeps float64."""
     token_axis: int | None = None
     """The axis with one entry per token, filled from its start. None for state that each token overwrites."""
+    wraps: bool = False
+    """Whether, once that axis is full, new entries replace the oldest."""
 
     def dtype_name(self, weights: str) -> str:
         """The dtype of this state in a model whose weights have the named dtype."""

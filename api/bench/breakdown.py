@@ -15,7 +15,10 @@ _REPEATS = 7
 
 
 def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
-    """Seconds in each block, over all its layers: for the prefill of `ids`, and for one decode step after it."""
+    """Seconds in each block, over all its layers: for the prefill of `ids`, and for one decode step after it.
+
+    The engine has generated from `ids` before. Prefill is called from Python here even where it would be replayed.
+    """
     runner, device = engine.runner, engine.model.device
     pieces: list[tuple[str, Callable[[], Any]]] = []
 
@@ -36,7 +39,7 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
         timings.append((label, seconds(work)))
 
     def keep_it(label: str, work: Callable[[], None]) -> None:
-        if runner.records:
+        if records:
             work = Recording(work)
         else:
             work()
@@ -44,13 +47,13 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
 
     timings: list[tuple[str, float]] = []
     with engine.turn():
-        engine.generate(ids, 2, ignore_eos=True)  # so that nothing is compiled below
-        engine.compiler.watcher = time_it
+        batch, records = runner.batches[len(ids)], runner.records
+        engine.compiler.watcher, runner.records = time_it, False
         for _ in range(_REPEATS):
             engine.generate(ids, 1)
         engine.compiler.watcher = keep_it
-        runner.step(runner.batches[len(ids)])
-        engine.compiler.watcher = None
+        runner.step(batch)
+        engine.compiler.watcher, runner.records = None, records
         blocks = pieces[1:]  # the first piece moves the rows on; without it the others repeat one step
         steps = [(label, seconds(work)) for _ in range(_REPEATS) for label, work in blocks]
     return {"prefill": summed(timings, _REPEATS), "decode": summed(steps, _REPEATS)}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import torch
@@ -18,7 +19,7 @@ _STREAMED_BYTES = 2**30  # well beyond any cache
 
 @dataclass(frozen=True)
 class Limits:
-    """The best that any of our probes reached."""
+    """What our probes reached."""
 
     bandwidth: float  # bytes read a second
     matmul_rate: float  # operations a second, in the fastest arithmetic that the weights' dtype allows
@@ -35,17 +36,22 @@ def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int
     return min(times)
 
 
-def measure_limits(dtype: torch.dtype, device: torch.device) -> Limits:
-    data = empty_weight((_STREAMED_BYTES // 4 // 4096, 4096), torch.float32, device).fill_(1)
-    reads = data.sum, lambda: ops.linear(data[:1], data)
-    bandwidth = data.nbytes / min(_best_seconds(read, device) for read in reads)
+class Probes:
+    """Measures the limits. A shared machine's bandwidth drifts, so that is measured again beside each timed run."""
 
-    size = 1024 if device.type == "cpu" else 8192
-    squares = [torch.randn(size, size, device=device).to(kind) for kind in {dtype, torch.float32}]
-    rates = [2 * size**3 / _best_seconds(lambda a=a: a @ a, device, repeats=2) for a in squares]  # type: ignore[misc]
-    if device.type == "cpu" and target.SUPPORTED:
-        rates.append(_register_rate(target.BF16_DOT and dtype == torch.bfloat16))
-    return Limits(bandwidth, max(rates))
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.data = empty_weight((_STREAMED_BYTES // 4 // 4096, 4096), torch.float32, device).fill_(1)
+        size = 1024 if device.type == "cpu" else 8192
+        squares = [torch.randn(size, size, device=device).to(kind) for kind in {dtype, torch.float32}]
+        rates = [2 * size**3 / _best_seconds(partial(torch.mm, a, a), device, repeats=2) for a in squares]
+        if device.type == "cpu" and target.SUPPORTED:
+            rates.append(_register_rate(target.BF16_DOT and dtype == torch.bfloat16))
+        self.matmul_rate = max(rates)
+
+    def bandwidth(self) -> float:
+        """The better of torch's sum and our own matrix-vector product, each reading the data once."""
+        reads = self.data.sum, partial(ops.linear, self.data[:1], self.data)
+        return self.data.nbytes / min(_best_seconds(read, self.data.device, repeats=1) for read in reads)
 
 
 def _register_rate(paired: bool) -> float:

@@ -26,7 +26,7 @@ from blockloom.specs.errors import BackendError, InputError
 from blockloom.specs.loading import SpecSource
 
 from .breakdown import breakdown as time_blocks
-from .limits import Limits, decode_bytes, measure_limits, prefill_flops
+from .limits import Limits, Probes, decode_bytes, prefill_flops
 from .report import Report, Result
 from .systems import Ours, Peer, System, check_peer, start_peers
 
@@ -82,7 +82,7 @@ def benchmark(
         first_token = time.perf_counter() - started
         for ids in cases:
             progress(f"Warming up on {len(ids)} × {ids.shape[1]:,} tokens")
-            ours.times(ids[:, : 2 * engine.prefill_chunk], 2)
+            ours.times(ids[:, : 2 * engine.prefill_chunk], 3)
             ours.times(ids, 1)
 
     with contextlib.ExitStack() as stack:
@@ -93,14 +93,17 @@ def benchmark(
             peers = start_peers(name, model, ours.bits == 8, rows, length, folder, peer_python)
             systems |= _contenders(peers, ours, cases, new_tokens, stack, skipped, progress)
         progress("Measuring the machine")
-        limits = measure_limits(model.dtype, place)
-        results = []
+        probes, results, bandwidths = Probes(model.dtype, place), [], []
         for ids in cases:
             runs: dict[System, list[list[float]]] = {system: [] for system in systems}
-            for turn, system in product(range(repeats), systems):
-                progress(f"Timing {len(ids)} × {ids.shape[1]:,} tokens, round {turn + 1}: {system.name}")
-                time.sleep(0.02 * bool(against))  # until the last system's threads have stopped spinning
-                runs[system].append(system.times(ids, new_tokens))
+            progress(f"Timing {len(ids)} × {ids.shape[1]:,} tokens")
+            for _ in range(repeats):
+                bandwidths.append(probes.bandwidth())
+                for system in systems:
+                    time.sleep(0.02 * bool(against))  # until the last system's threads have stopped spinning
+                    system.times(ids[:, :16], 3)  # wakes its own, and brings its code back into the caches
+                    runs[system].append(system.times(ids, new_tokens))
+            limits = Limits(statistics.median(bandwidths[-repeats:]), probes.matmul_rate)
             results += _summarise(engine.model, ids, runs, systems, limits)
 
     return Report(
@@ -114,7 +117,7 @@ def benchmark(
         cache_bytes=engine.runner.cache.nbytes,
         peak_bytes=max(memory),
         runtime_bytes=memory[0],
-        limits=limits,
+        limits=Limits(statistics.median(bandwidths), probes.matmul_rate),
         results=results,
         skipped=skipped,
         breakdown=time_blocks(engine, cases[-1]) if breakdown else None,

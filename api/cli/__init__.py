@@ -1,4 +1,4 @@
-"""The command line. Results go to stdout and progress to stderr; torch is imported only by commands that run a model."""
+"""The command line. Results go to stdout and progress to stderr; only commands that run a model import torch."""
 
 import os
 import sys

@@ -83,7 +83,7 @@ def generate(
             pieces = engine.stream(
                 given, max_new_tokens, chat=chat, prefix_text=prefix, ignore_eos=ignore_eos, **settings
             )
-        pieces = itertools.chain(list(itertools.islice(pieces, 1)), pieces)  # all compiling is over by the first
+        pieces = itertools.chain(list(itertools.islice(pieces, 2)), pieces)  # by the second, all is compiled
 
     if as_json:
         new = {"tokens": [int(step) for step in pieces]} if text is None else {"text": "".join(pieces)}

@@ -1,7 +1,7 @@
 """Attention kernels. They read only the filled part of the cache, a block of keys at a time, with a running softmax.
 
 q is [B * T, H, d] with rows `q_stride` apart, keys and values are [B, G, S, d], and out is [B * T, H, d].
-Scores are kept in base 2.
+`since` counts only if `bounded`. Scores are kept in base 2.
 """
 
 import math
@@ -39,6 +39,8 @@ def many_queries(
     values: Pointer,
     visible: Pointer,
     counts: Pointer,
+    since: Pointer,
+    bounded: int,
     out: Pointer,
     rows: int,
     length: int,
@@ -51,19 +53,21 @@ def many_queries(
     wide = (d + LANES - 1) // LANES * LANES
     queries, sums, turned = scratch(wide * PANEL), scratch(wide * PANEL), scratch(PANEL * wide)
     k, v, scores = scratch(_KEYS * wide), scratch(_KEYS * wide), scratch(_KEYS * PANEL)
-    limits, peaks, masses = scratch(PANEL), scratch(PANEL), scratch(PANEL)
+    starts, limits, peaks, masses = scratch(PANEL), scratch(PANEL), scratch(PANEL), scratch(PANEL)
     scale, panels = LOG2_E / math.sqrt(d), (length * repeat + PANEL - 1) // PANEL
     for turn in range((rows * groups * panels - part + parts - 1) // parts):
         item = turn * parts + part  # interleaved, because later panels see more keys
         head, first = item // panels, item % panels * PANEL
         row, group = head // groups, head % groups
         filled = min(PANEL, length * repeat - first)
-        vectors, seen = (filled + LANES - 1) // LANES, 0
+        vectors, oldest, seen = (filled + LANES - 1) // LANES, entries, 0
         for lane in range(vectors * LANES):
             query = first + min(lane, filled - 1)
             token = row * length + query // repeat
             limit = min(visible[token], entries) if query // repeat < counts[row] else 0
             limits[lane], peaks[lane], masses[lane], seen = limit, _HIDDEN, 0, max(seen, limit)
+            earliest = max(0, since[token]) if bounded else 0
+            starts[lane], oldest = earliest, min(oldest, earliest) if limit else oldest
             start = token * q_stride + (group * repeat + query % repeat) * d
             for i in range(0, d, LANES):
                 store(turned, lane * wide + i, load(q, start + i, d - i) * scale)
@@ -73,7 +77,7 @@ def many_queries(
         for i in range(0, wide * PANEL, LANES):
             store(sums, i, splat(0))
 
-        for key in range(0, seen, _KEYS):
+        for key in range(oldest, seen, _KEYS):
             count = min(_KEYS, seen - key)
             for j in range((count + ROWS - 1) // ROWS * ROWS):
                 start = (head * entries + key + min(j, count - 1)) * d
@@ -84,10 +88,11 @@ def many_queries(
             for j in range(0, count, ROWS):
                 outer_tile(offset(k, j * wide), wide, 1, queries, vectors, d, offset(scores, j * PANEL), False)
             for lane in range(0, vectors * LANES, LANES):
-                room, peak = load(limits, lane) - key, load(peaks, lane)
-                if largest(0 - room) > -count:
+                low, high, peak = load(starts, lane) - key, load(limits, lane) - key, load(peaks, lane)
+                if largest(low) > 0 or largest(0 - high) > -count:
                     for j in range(count):
-                        store(scores, j * PANEL + lane, if_less(j, room, load(scores, j * PANEL + lane), _HIDDEN))
+                        score = if_less(j, high, load(scores, j * PANEL + lane), _HIDDEN)
+                        store(scores, j * PANEL + lane, if_less(j, low, _HIDDEN, score))
                 for j in range(count):
                     score = load(scores, j * PANEL + lane)
                     peak = if_less(peak, score, score, peak)
@@ -123,6 +128,8 @@ def few_queries(
     values: Pointer,
     visible: Pointer,
     counts: Pointer,
+    since: Pointer,
+    bounded: int,
     partial: Pointer,
     rows: int,
     length: int,
@@ -135,7 +142,10 @@ def few_queries(
     scores, scale = scratch(2 * _KEYS), LOG2_E / math.sqrt(d)
     for token in range(rows * length):
         row = token // length
-        first, end = share(min(visible[token], entries) if token % length < counts[row] else 0, LANES, part, parts)
+        oldest = max(0, since[token]) if bounded else 0
+        limit = min(visible[token], entries) if token % length < counts[row] else 0
+        first, end = share(max(0, limit - oldest), LANES, part, parts)
+        first, end = first + oldest, end + oldest
         for group in range(groups):
             results = offset(partial, ((part * rows * length + token) * groups + group) * repeat * (d + 2))
             for i in range(repeat * (d + 2)):

@@ -1,7 +1,8 @@
 """Kernels for `out[job] = w[expert of job] @ x[job // repeat]`. A dense product has one expert.
 
 `w` is [E, N, K] as the model holds it, in any storage type, and is never copied whole. Threads split N. The `plan`
-lists the jobs by expert: E + 1 starts of the experts' jobs, E + 1 starts of their panels, then the jobs.
+lists the jobs by expert: E + 1 starts of the experts' jobs, E + 1 starts of their panels, the jobs, and where
+their inputs start.
 """
 
 from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
@@ -10,15 +11,30 @@ from .tiles import dot_tile, load_words, outer_tile, per_word, transpose
 
 _BLOCK_ROWS, _BLOCK_WORDS = 128, 512  # the piece of w that waits in the second-level cache while the panels pass
 _STRIDE = _BLOCK_WORDS + LANES  # off a power of two, so that its rows don't compete for the same cache sets
-_MANY = ROWS == 8  # registers enough for four jobs at a time
+_JOBS = ROWS // 2  # those that the registers hold sums for, with four rows
+
+
+@kernel
+def _lists(plan: Pointer, experts: int) -> tuple[Pointer, Pointer]:
+    return offset(plan, 2 * experts + 2), offset(plan, 2 * experts + 2 + plan[experts])
 
 
 @kernel
 def group(
-    part: int, parts: int, plan: Pointer, choices: Pointer, routed: int, jobs: int, experts: int, out: Pointer, n: int
+    part: int,
+    parts: int,
+    plan: Pointer,
+    choices: Pointer,
+    routed: int,
+    jobs: int,
+    experts: int,
+    repeat: int,
+    x_stride: int,
+    out: Pointer,
+    n: int,
 ) -> None:
     """Write the plan, by a counting sort. Jobs with no valid choice get zeros in `out`."""
-    panels, order = offset(plan, experts + 1), offset(plan, 2 * experts + 2)
+    panels = offset(plan, experts + 1)
     for expert in range(experts + 1):
         panels[expert] = 0
     for job in range(jobs):
@@ -31,10 +47,12 @@ def group(
     plan[0] = plan[1] = 0
     for expert in range(1, experts):
         plan[expert + 1] = plan[expert] + panels[expert - 1]
+    order = offset(plan, 2 * experts + 2)
+    inputs = offset(order, plan[experts] + panels[experts - 1])
     for job in range(jobs):
         expert = choices[job] if routed else 0
         if 0 <= expert < experts:
-            order[plan[expert + 1]] = job
+            order[plan[expert + 1]], inputs[plan[expert + 1]] = job, job // repeat * x_stride
             plan[expert + 1] += 1
     panels[0] = 0
     for expert in range(experts):
@@ -48,41 +66,42 @@ def stream(
     plan: Pointer,
     experts: int,
     x: Pointer,
-    x_stride: int,
-    repeat: int,
     w: Pointer,
     n: int,
     k: int,
     out: Pointer,
     ahead: int,
 ) -> None:
-    """For a few jobs to an expert, where memory sets the pace: read each weight once, in four long streams."""
+    """For a few jobs to an expert, where memory sets the pace: read each weight once, in a few long streams."""
     first, end = share(n, LANES, part, parts)
-    quarter = (end - first + 3) // 4
-    order = offset(plan, 2 * experts + 2)
+    order, inputs = _lists(plan, experts)
+    quarter, last = (end - first + 3) // 4, end - 1
     for expert in range(experts):
-        weights, stop = offset(w, expert * n * k), plan[expert + 1]
-        if plan[expert] == stop:
-            continue
-        for row in range(first, first + quarter):
-            rows = (row, min(row + quarter, end - 1), min(row + 2 * quarter, end - 1), min(row + 3 * quarter, end - 1))
-            at = plan[expert]
-            while at < stop:
-                a, b = order[at], order[min(at + 1, stop - 1)]
-                xa, xb = (
-                    (a // repeat * x_stride, b // repeat * x_stride) if repeat > 1 else (a * x_stride, b * x_stride)
-                )
-                if _MANY and stop - at > 2:
-                    c, d = order[at + 2], order[min(at + 3, stop - 1)]
-                    starts = (xa, xb, c // repeat * x_stride, d // repeat * x_stride)
-                    dot_tile(weights, rows, x, starts, out, (a * n, b * n, c * n, d * n), k, ahead)
-                    at += 4
+        weights, start, stop = offset(w, expert * n * k), plan[expert], plan[expert + 1]
+        for turn in range(quarter if stop > start else 0):
+            if _JOBS == 4 and stop - start > 2:  # four rows at once, so four streams
+                r0, r1, r2, r3 = turn, turn + quarter, turn + 2 * quarter, turn + 3 * quarter
+            else:  # two streams, which memory serves faster
+                r0, r1, r2, r3 = 2 * turn, 2 * (turn + quarter), 2 * turn + 1, 2 * (turn + quarter) + 1
+            rows = (min(first + r0, last), min(first + r1, last), min(first + r2, last), min(first + r3, last))
+            for at in range(start, stop, _JOBS):
+                b, d = min(at + 1, stop - 1), min(at + 3, stop - 1)
+                starts, places = (inputs[at], inputs[b]), (order[at] * n, order[b] * n)
+                if _JOBS == 4 and stop - at > 2:
+                    more = (order[at + 2] * n, order[d] * n)
+                    dot_tile(weights, rows, x, starts + (inputs[at + 2], inputs[d]), out, places + more, k, ahead)  # noqa: RUF005
                 elif stop - at > 1:
-                    dot_tile(weights, rows, x, (xa, xb), out, (a * n, b * n), k, ahead)
-                    at += 2
+                    dot_tile(weights, rows, x, starts, out, places, k, ahead)
                 else:
-                    dot_tile(weights, rows, x, (xa,), out, (a * n,), k, ahead)
-                    at += 1
+                    dot_tile(weights, rows, x, (starts[0],), out, (places[0],), k, ahead)
+
+
+@kernel
+def narrow(part: int, parts: int, x: Pointer, x_stride: int, rows: int, k: int, pairs: Pointer, words: int) -> None:
+    """Round x to bfloat16, as rows of `words` pairs."""
+    for row in range(rows):
+        for word in range(0, words, LANES):
+            store(pairs, row * words + word, load_words(pairs, x, row * x_stride + 2 * word, k - 2 * word))
 
 
 @kernel
@@ -92,14 +111,12 @@ def pack(
     plan: Pointer,
     experts: int,
     x: Pointer,
-    x_stride: int,
-    repeat: int,
     k: int,
     panels: Pointer,
     words: int,
 ) -> None:
     """Gather each expert's inputs into panels [words, PANEL], with the jobs along the lanes."""
-    order, square, wide = offset(plan, 2 * experts + 2), scratch(LANES * LANES), per_word(panels)
+    inputs, square, wide = _lists(plan, experts)[1], scratch(LANES * LANES), per_word(panels)
     first, end = share(3 * plan[2 * experts + 1], 1, part, parts)
     expert = 0
     for column in range(first, end):  # the vectors of all panels
@@ -110,7 +127,7 @@ def pack(
         target = offset(panels, column // 3 * words * PANEL + column % 3 * LANES)
         for word in range(0, words if filled > 0 else 0, LANES):
             for lane in range(LANES):
-                start = order[at + min(lane, filled - 1)] // repeat * x_stride + word * wide
+                start = inputs[at + min(lane, filled - 1)] + word * wide
                 store(square, lane * LANES, load_words(panels, x, start, k - word * wide))
             transpose(square, LANES, offset(target, word * PANEL), PANEL)
 
@@ -130,7 +147,7 @@ def multiply(
 ) -> None:
     """For many jobs to an expert, where arithmetic sets the pace: each weight is broadcast over a panel of them."""
     block, sums, square = scratch(_BLOCK_ROWS * _STRIDE), scratch(_BLOCK_ROWS * PANEL), scratch(LANES * LANES)
-    order, wide = offset(plan, 2 * experts + 2), per_word(panels)
+    order, wide = _lists(plan, experts)[0], per_word(panels)
     first, end = share(n, LANES, part, parts)
     for expert in range(experts):
         for row in range(first, end, _BLOCK_ROWS):

@@ -16,6 +16,7 @@ NAMESPACE = "blockloom_cpu"
 MAX_SCRATCH_SIZE = 512  # the largest head or state size; the kernels keep working copies on the stack
 
 _library = torch.library.Library(NAMESPACE, "DEF")
+_AHEAD = 4096  # bytes; how far ahead of its reading a stream asks the memory
 _GRAIN = 2**14  # multiplications; less than this is not worth a second thread
 
 
@@ -45,28 +46,30 @@ def as_rows(x: Tensor, inner: int = 1) -> Tensor:
 
 
 @kernel_op(
-    "(Tensor x, Tensor weight, Tensor? choices, bool precise) -> Tensor",
+    "(Tensor x, Tensor weight, Tensor? choices, bool may_round) -> Tensor",
     lambda x, weight, choices, _: x.new_empty((x if choices is None else choices).shape[0], weight.shape[-2]),
 )
-def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None, precise: bool) -> None:
+def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None, may_round: bool) -> None:
     """Rows of x times weight [N, K]; or times weight [E, N, K] by `choices`, a whole number of them for each row."""
     (jobs, n), k = out.shape, x.shape[1]
     experts = 1 if choices is None else len(weight)
-    plan = torch.empty(2 * experts + 2 + jobs, dtype=torch.int64, device=x.device)
-    launch(".matmul:group", 1, plan, plan if choices is None else choices, choices is not None, jobs, experts, out, n)
-    inputs, parts = (plan, experts, x, x.stride(0), jobs // len(x)), parts_for(jobs * n * k, _GRAIN)
-    if jobs < 12 * experts:
-        launch(".matmul:stream", parts, *inputs, weight, n, k, out, AHEAD // weight.itemsize)
-        return
-    paired = BF16_DOT and not precise and weight.dtype == torch.bfloat16
-    words = -(-k // (LANES * (1 + paired))) * LANES
-    size = (jobs // PANEL + experts) * words * PANEL
-    panels = torch.empty(size, dtype=torch.int32 if paired else torch.float32, device=x.device)
-    launch(".matmul:pack", parts_for(jobs * k, _GRAIN), *inputs, k, panels, words)
-    launch(".matmul:multiply", parts, plan, experts, panels, words, weight, n, k, out)
-
-
-AHEAD = 1024
+    parts = parts_for(jobs * n * k, _GRAIN)
+    streams = jobs < experts * (14 if k >= 128 else 8)  # panels pay once they fill up, and sooner if the sums are short
+    paired = BF16_DOT and may_round and (len(x) > 2 or not streams)
+    words, form = -(-k // (LANES * (1 + paired))) * LANES, torch.int32 if paired else torch.float32
+    if streams and paired:
+        pairs = x.new_empty(len(x), words, dtype=form)
+        launch(".matmul:narrow", 1, x, x.stride(0), len(x), k, pairs, words)
+        x = pairs.view(torch.bfloat16)
+    plan = x.new_empty(2 * (experts + 1 + jobs), dtype=torch.int64)
+    routes = (plan, False) if choices is None else (choices, True)
+    launch(".matmul:group", 1, plan, *routes, jobs, experts, jobs // len(x), x.stride(0), out, n)
+    if streams:
+        launch(".matmul:stream", parts, plan, experts, x, weight, n, k, out, _AHEAD // weight.itemsize)
+    else:
+        panels = x.new_empty((jobs // PANEL + experts) * words * PANEL, dtype=form)
+        launch(".matmul:pack", parts_for(jobs * k, _GRAIN), plan, experts, x, k, panels, words)
+        launch(".matmul:multiply", parts, plan, experts, panels, words, weight, n, k, out)
 
 
 @kernel_op(
@@ -83,13 +86,15 @@ def scan(out: Tensor, *arguments: Tensor) -> None:
 
 
 @kernel_op(
-    "(Tensor q, Tensor keys, Tensor values, Tensor visible, Tensor counts) -> Tensor",
+    "(Tensor q, Tensor keys, Tensor values, Tensor visible, Tensor counts, Tensor? since) -> Tensor",
     lambda q, *_: q.new_empty(q.shape),
 )
-def attention(out: Tensor, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor) -> None:
+def attention(
+    out: Tensor, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor, since: Tensor | None
+) -> None:
     """`attention`, with the tokens of all rows along the first axis."""
     (rows, groups, entries, size), (tokens, heads, _) = keys.shape, q.shape
-    inputs = (q, q.stride(0), keys, values, visible, counts)
+    inputs = (q, q.stride(0), keys, values, visible, counts, visible if since is None else since, since is not None)
     sizes = (rows, tokens // rows, groups, heads // groups, entries, size)
     parts = torch.get_num_threads()
     if tokens > 2 * rows:

@@ -1,6 +1,8 @@
 """The inner loops of matrix products. Python's loops unroll them here, so that the sums stay in registers."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -8,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from .simd import (
+    BFLOAT16,
     FLOATS,
     I32,
     I64,
@@ -44,6 +47,19 @@ def _accumulate(
         builder.store(add(builder, a, b, builder.load(cell)), cell)
 
 
+def _words(builder: Any, paired: bool, source: Any, element: Any, index: Any, count: Any) -> Any:
+    """A vector of floats, or of pairs, from `source[index:]`; with `count`, from that many values."""
+    if paired and element == BFLOAT16 and count is None:
+        return read(builder, builder.bitcast(builder.gep(source, [index]), I32.as_pointer()), PAIR, I64(0))
+    low = read(builder, source, element, index, count)
+    if not paired:
+        return low
+    rest = None if count is None else builder.sub(count, I64(LANES))
+    high = read(builder, source, element, builder.add(index, I64(LANES)), rest)
+    rounded = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat(), 2 * LANES), high, low)
+    return builder.bitcast(rounded, FLOATS)
+
+
 def _add_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
     pairs = [builder.bitcast(value, ir.VectorType(_BFloat(), 2 * LANES)) for value in (a, b)]
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, *pairs)
@@ -55,41 +71,46 @@ def dot_tile(
 ) -> None:
     """`out[place + row] = w[row * depth :][:depth] . x[start:][:depth]`, with vectors along the depth.
 
-    `rows`, `starts` and `places` are tuples, the last two of one length. Each read of `w` asks the memory for the
-    element `ahead` of it.
+    `rows`, `starts` and `places` are tuples, the last two of one length. An x of bfloat16 is multiplied in pairs.
+    With one or two starts, the rows are read two at a time. Each read of `w` asks the memory for what is `ahead`.
     """
     rows, starts, places = (cgutils.unpack_tuple(builder, values) for values in (rows, starts, places))
-    weights = [builder.gep(w, [builder.mul(row, depth)]) for row in rows]
     inputs = [builder.gep(x, [start]) for start in starts]
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(len(rows) * len(inputs))]
+    paired = x.kind.dtype == BFLOAT16
+    width, line = LANES * (1 + paired), 512 // w.kind.dtype.bitwidth  # the elements in a step, and in a cache line
+    together, chains = (2, min(2, line // width)) if len(inputs) <= 2 else (len(rows), 1)
+    lines, whole = (builder.and_(depth, I64(-size)) for size in (line, width))
 
-    def step(index: Any, count: Any = None) -> None:
-        left = [read(builder, weight, w.kind.dtype, index, count) for weight in weights]
-        right = [read(builder, row, x.kind.dtype, index, count) for row in inputs]
-        _accumulate(builder, sums, [(a, b) for b in right for a in left], multiply_add)
+    def products(some: Sequence[Any]) -> list[Any]:
+        weights = [builder.gep(w, [builder.mul(row, depth)]) for row in some]
+        # So few sums would wait on their own additions, unless alternate steps add to separate ones.
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in some * len(inputs)] for _ in range(chains)]
 
-    line = 512 // w.kind.dtype.bitwidth  # the elements in a cache line
-    lines = builder.and_(depth, I64(-line))
-    with cgutils.for_range_slice(builder, I64(0), lines, I64(line)) as (index, _):
-        for weight in weights:
-            prefetch(builder, builder.gep(weight, [builder.add(index, ahead)]), locality=3)
-        for lane in range(0, line, LANES):
-            step(builder.add(index, I64(lane)))
-    whole = builder.and_(depth, I64(-LANES))
-    with cgutils.for_range_slice(builder, lines, whole, I64(LANES)) as (index, _):
-        step(index)
-    with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
-        step(whole, builder.sub(depth, whole))
+        def step(index: Any, chain: int = 0, count: Any = None) -> None:
+            left = [_words(builder, paired, weight, w.kind.dtype, index, count) for weight in weights]
+            right = [_words(builder, paired, row, x.kind.dtype, index, count) for row in inputs]
+            _accumulate(builder, sums[chain], list(product(left, right)), _add_pairs if paired else multiply_add)
 
+        with cgutils.for_range_slice(builder, I64(0), lines, I64(line)) as (index, _):
+            for weight in weights:
+                prefetch(builder, builder.gep(weight, [builder.add(index, ahead)]), locality=3)
+            for number in range(line // width):
+                step(builder.add(index, I64(number * width)), number % chains)
+        with cgutils.for_range_slice(builder, lines, whole, I64(width)) as (index, _):
+            step(index)
+        with builder.if_then(builder.icmp_signed("<", whole, depth), likely=False):
+            step(whole, 0, builder.sub(depth, whole))
+        return [reduce(builder.fadd, map(builder.load, cells)) for cells in zip(*sums, strict=True)]
+
+    folded = [value for first in range(0, len(rows), together) for value in products(rows[first : first + together])]
     # Adding even lanes to odd ones halves each sum's share of a vector, so two vectors become one.
-    folded = [builder.load(cell) for cell in sums]
     for _ in range(LANES.bit_length() - 1):
         folded += folded[-1:] * (len(folded) % 2)
         folded = [
             builder.fadd(*(shuffle(builder, a, b, range(parity, 2 * LANES, 2)) for parity in (0, 1)))
             for a, b in zip(folded[::2], folded[1::2], strict=True)
         ]
-    for number, (place, row) in enumerate((place, row) for place in places for row in rows):
+    for number, (row, place) in enumerate(product(rows, places)):
         value = builder.extract_element(folded[number // LANES], I32(number % LANES))
         builder.store(value, builder.gep(out, [builder.add(place, row)]))
 
@@ -164,14 +185,4 @@ def per_word(builder: Any, panel: Any) -> Any:
 @primitive(vector, None, None, INT, INT)
 def load_words(builder: Any, panel: Any, source: Any, index: Any, count: Any = None) -> Any:
     """A vector of words in the form that `panel` holds, from `source[index:]`; with `count`, from that many values."""
-    low = read(builder, source, source.kind.dtype, index, count)
-    if panel.kind.dtype != PAIR:
-        return low
-    rest = None if count is None else builder.sub(count, I64(LANES))
-    high = read(builder, source, source.kind.dtype, builder.add(index, I64(LANES)), rest)
-    if source.kind.dtype == types.float32:
-        rounded = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat(), 2 * LANES), high, low)
-        return builder.bitcast(rounded, FLOATS)
-    # Narrower values are exact in bfloat16: keep the upper half of each float32.
-    halves = [builder.bitcast(value, ir.VectorType(ir.IntType(16), 2 * LANES)) for value in (low, high)]
-    return builder.bitcast(shuffle(builder, *halves, range(1, 4 * LANES, 2)), FLOATS)
+    return _words(builder, panel.kind.dtype == PAIR, source, source.kind.dtype, index, count)

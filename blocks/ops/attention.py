@@ -1,7 +1,8 @@
 """Attention over a cache whose rows are filled from the start, with no gaps.
 
 Queries are [B, T, H, d]; cached keys and values are [B, G, S, d], with G dividing H. Token t of row b reads the
-first `visible[b, t]` entries, and only the first `counts[b]` tokens of a row are real.
+entries below `visible[b, t]`, from `since[b, t]` on if that is given, and always at least one. Only the first
+`counts[b]` tokens of a row are real.
 """
 
 import torch
@@ -21,21 +22,25 @@ def store_entries(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Ten
         cache[rows, :, slots] = torch.where(real, new.to(cache.dtype), cache[rows, :, slots])
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor) -> Tensor:
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor, since: Tensor | None = None
+) -> Tensor:
     """The attended values, [B, T, H, d]. What pads get is finite but meaningless."""
     if fits_cpu_kernels(q, keys, values) and q.shape[-1] <= cpu.MAX_SCRATCH_SIZE:
         dense = (tensor.contiguous() for tensor in (keys, values, visible, counts))
-        return cpu.attention(cpu.as_rows(q, inner=2), *dense).view(q.shape)
+        return cpu.attention(cpu.as_rows(q, inner=2), *dense, None if since is None else since.contiguous()).view(
+            q.shape
+        )
     if wants_reference():
-        return apply_weights(attention_weights(q, keys, visible), values)
-    mask = _visibility(keys, visible)
+        return apply_weights(attention_weights(q, keys, visible, since), values)
+    mask = _visibility(keys, visible, since)
     k, v = (cache[:, :, : mask.shape[-1]].to(q.dtype) for cache in (keys, values))
     return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
-def attention_weights(q: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
+def attention_weights(q: Tensor, keys: Tensor, visible: Tensor, since: Tensor | None = None) -> Tensor:
     """The reference's first half: weights [B, H, T, entries], over at least the entries that any token reads."""
-    mask = _visibility(keys, visible)
+    mask = _visibility(keys, visible, since)
     grouped = rearrange(widen(q), "b t (g r) d -> b g r t d", g=keys.shape[1])
     scores = grouped @ keys[:, :, None, : mask.shape[-1]].to(grouped.dtype).mT * q.shape[-1] ** -0.5
     return scores.flatten(1, 2).masked_fill(~mask, -torch.inf).softmax(-1).to(q.dtype)
@@ -48,7 +53,9 @@ def apply_weights(weights: Tensor, values: Tensor) -> Tensor:
     return rearrange(y, "b g r t d -> b t (g r) d")
 
 
-def _visibility(keys: Tensor, visible: Tensor) -> Tensor:
+def _visibility(keys: Tensor, visible: Tensor, since: Tensor | None) -> Tensor:
     """[B, 1, T, entries]. A traced graph has fixed shapes, so it spans the whole cache."""
     entries = keys.shape[2] if torch.compiler.is_compiling() else int(visible.max())
-    return torch.arange(entries, device=keys.device) < visible[:, None, :, None]
+    entry = torch.arange(entries, device=keys.device)
+    mask = entry < visible[:, None, :, None]
+    return mask if since is None else mask & (entry >= since[:, None, :, None])

@@ -8,18 +8,18 @@ from ..cpu import ops as cpu
 from .dispatch import fits_cpu_kernels
 
 
-def linear(x: Tensor, weight: Tensor, precise: bool = False) -> Tensor:
-    """x [..., K] times weight [N, K]. Unless `precise`, x may be rounded to bfloat16 where the weights are."""
+def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
+    """x [..., K] times weight [N, K]. If it `may_round`, x is rounded to bfloat16 where that is faster."""
     if fits_cpu_kernels(x, weight) and x.shape[-1] == weight.shape[-1]:
-        return cpu.matmul(cpu.as_rows(x), weight.contiguous(), None, precise).view(*x.shape[:-1], len(weight))
+        return cpu.matmul(cpu.as_rows(x), weight.contiguous(), None, may_round).view(*x.shape[:-1], len(weight))
     return F.linear(x, weight.to(x.dtype))
 
 
-def expert_linear(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = False) -> Tensor:
     """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. Negative ones give 0."""
     jobs = x.expand(*choices.shape, weight.shape[-1])
     if fits_cpu_kernels(x, weight) and x.shape[:-2] == choices.shape[:-1] and x.shape[-1] == weight.shape[-1]:
-        y: Tensor = cpu.matmul(cpu.as_rows(x), weight.contiguous(), choices.long().flatten().contiguous(), False)
+        y: Tensor = cpu.matmul(cpu.as_rows(x), weight.contiguous(), choices.long().flatten().contiguous(), may_round)
         return y.view(*choices.shape, weight.shape[1])
     return (_masked if torch.compiler.is_compiling() else _grouped)(jobs, weight, choices)
 

@@ -47,22 +47,30 @@ def weights(dtype, *shape):
     return torch.randint(-127, 128, shape, dtype=dtype) if dtype == torch.int8 else torch.randn(shape).to(dtype)
 
 
-def representable(x, dtype):
-    """Products with bfloat16 weights may round their input, so give them one that rounding doesn't change."""
-    return x.copy_(x.bfloat16()) if dtype == torch.bfloat16 else x
+def may_round(x, dtype, wanted):
+    """Whether a product may round x, which is then given values that rounding doesn't change."""
+    if allowed := wanted and dtype in (torch.bfloat16, torch.int8):
+        x.copy_(x.bfloat16())
+    return allowed
 
 
 sizes = st.one_of(st.integers(1, 70), st.sampled_from([127, 128, 129, 260, 511, 1024, 1061]))
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
-@given(tokens=st.integers(1, 110), n=sizes, k=sizes, layout=layouts, precise=st.booleans(), count=threads)
-def test_linear(dtype, tokens, n, k, layout, precise, count):
+@given(
+    tokens=st.integers(1, 16) | st.integers(17, 110),
+    n=sizes,
+    k=sizes,
+    layout=layouts,
+    rounds=st.booleans(),
+    count=threads,
+)
+def test_linear(dtype, tokens, n, k, layout, rounds, count):
     torch.manual_seed(0)
     x, weight = noise(tokens, k, layout=layout), weights(dtype, n, k)
-    x = x if precise else representable(x, dtype)
     with launching(count):
-        y = ops.linear(x, weight, precise)
+        y = ops.linear(x, weight, may_round(x, dtype, rounds))
     assert_close(y, x.double() @ weight.double().T, 1e-5)
 
 
@@ -70,7 +78,7 @@ def test_linear_rounds_its_input_no_more_than_to_bfloat16():
     torch.manual_seed(0)
     x, weight = noise(40, 300), weights(torch.bfloat16, 50, 300)
     rounded = x.bfloat16() if target.BF16_DOT else x
-    assert_close(ops.linear(x, weight), rounded.double() @ weight.double().T, 1e-5)
+    assert_close(ops.linear(x, weight, True), rounded.double() @ weight.double().T, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
@@ -79,19 +87,20 @@ def test_linear_rounds_its_input_no_more_than_to_bfloat16():
     experts=st.integers(1, 6),
     top_k=st.integers(1, 3),
     shared=st.booleans(),
+    rounds=st.booleans(),
     n=sizes,
     k=sizes,
     layout=layouts,
     count=threads,
 )
-def test_expert_linear(dtype, tokens, experts, top_k, shared, n, k, layout, count):
+def test_expert_linear(dtype, tokens, experts, top_k, shared, rounds, n, k, layout, count):
     torch.manual_seed(0)
-    x = representable(noise(2, tokens, 1 if shared else top_k, k, layout=layout), dtype)
+    x = noise(2, tokens, 1 if shared else top_k, k, layout=layout)
     weight = weights(dtype, experts, n, k)
     choices = torch.randint(-1, experts, (2, tokens, top_k))
     choices[choices == 2] = 0  # a crowded expert, and an idle one
     with launching(count):
-        y = ops.expert_linear(x, weight, choices)
+        y = ops.expert_linear(x, weight, choices, may_round(x, dtype, rounds))
     with ops.reference_ops():
         assert_close(y, ops.expert_linear(x.double(), weight, choices), 1e-5)
 
@@ -130,24 +139,30 @@ def test_scan(dtype, counts, channels, states, spread, layout, count):
     groups=st.integers(1, 3),
     repeat=st.integers(1, 5),
     size=st.sampled_from([1, 6, 16, 33, 64, 80]),
+    window=st.sampled_from([None, None, 1, 20, 100]),
     sharpness=st.sampled_from([1, 8]),
     layout=layouts,
     count=threads,
 )
-def test_attention_reads_only_the_filled_cache(dtype, rows, limit, groups, repeat, size, sharpness, layout, count):
+def test_attention_reads_only_the_filled_cache(
+    dtype, rows, limit, groups, repeat, size, window, sharpness, layout, count
+):
     torch.manual_seed(0)
     lengths, counts = torch.tensor(rows).T
     counts = counts.clamp(max=limit)
     length, entries = max(1, int(counts.max())), int((lengths + counts).max()) + 3
     real = torch.arange(length) < counts[:, None]
     visible = torch.where(real, lengths[:, None] + torch.arange(length) + 1, 1)
+    since = window and (visible - window).clamp(min=0)
     q = noise(len(rows), length, groups * repeat, size, layout=layout).mul_(sharpness)
     keys, values = weights(dtype, 2, len(rows), groups, entries, size)
     with ops.reference_ops():
-        expected = ops.attention(q.double(), keys, values, visible, counts)
+        expected = ops.attention(q.double(), keys, values, visible, counts, since)
     unfilled = (torch.arange(entries) >= (lengths + counts)[:, None])[:, None, :, None]
     with launching(count):
-        y = ops.attention(q, *(cache.masked_fill(unfilled, torch.nan) for cache in (keys, values)), visible, counts)
+        y = ops.attention(
+            q, *(cache.masked_fill(unfilled, torch.nan) for cache in (keys, values)), visible, counts, since
+        )
     assert y.isfinite().all()
     assert_close(y[real], expected[real], 2e-5)
 

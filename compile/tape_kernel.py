@@ -11,7 +11,7 @@ from numba import types
 from blockloom.blocks.cpu.simd import I32, I64, INT, Pointer, call, kernel, offset, primitive
 from blockloom.blocks.cpu.target import X86
 
-from .replay import WORDS
+from .tape import WORDS
 
 _DRAWN, _DONE, _LEFT = 0, 16, 1  # the first two on different cache lines
 _PATIENCE = 2000  # waits before a thread lets another have its core
@@ -44,7 +44,7 @@ def _invoke(builder: Any, words: Any) -> None:
 
 
 @kernel
-def play(part: int, parts: int, calls: Pointer, tickets: Pointer, count: int, counters: Pointer) -> None:
+def play(part: int, parts: int, calls: Pointer, tickets: Pointer, counters: Pointer, count: int) -> None:
     while True:
         ticket = _increment(offset(counters, _DRAWN))
         if ticket >= count:
