@@ -1,9 +1,10 @@
 """The selective scan in chunks, associative within each, for any device and with its own backward.
 
 It is one opaque op to the compiler, so a graph's size doesn't depend on the length. Only the state at each chunk's
-start is kept for the backward pass, which computes the others again.
+start is kept for the backward pass, which computes the others again. An export unrolls the same code instead.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,26 +15,47 @@ CHUNK = 32
 
 def associative_scan(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     """What `sequential_scan` gives."""
+    if torch.compiler.is_exporting():
+        outputs, states = zip(*_chunks(u, step, a, b, c, h), strict=True)
+        return torch.cat(outputs, dim=1), states[-1]
     y, last, _ = _forward(u, step, a, b, c, h)
     return y, last
 
 
 def _recur(decay: Tensor, drive: Tensor, h: Tensor) -> Tensor:
-    """Every `h[t] = decay[t] * h[t - 1] + drive[t]` along axis 1, in log(T) rounds. It overwrites `drive`."""
-    decay = decay.clone()
-    drive[:, 0] += decay[:, 0] * h
-    reach = 1
-    while reach < drive.shape[1]:
-        drive[:, reach:] += decay[:, reach:] * drive[:, :-reach]
-        decay[:, reach:] = decay[:, reach:] * decay[:, :-reach]
+    """Every `h[t] = decay[t] * h[t - 1] + drive[t]` along axis 1, in log(T) rounds. It may overwrite `drive`."""
+    drive = _replace(drive, 0, 1, drive[:, :1] + decay[:, :1] * h.unsqueeze(1))
+    reach, length = 1, drive.shape[1]
+    decay = decay[:, 1:]  # from here on, the decay over `reach` tokens, for each token from `reach` on
+    while reach < length:
+        drive = _replace(drive, reach, length, torch.addcmul(drive[:, reach:], decay, drive[:, :-reach]))
+        if 2 * reach < length:
+            decay = decay[:, reach:] * decay[:, :-reach]
         reach *= 2
     return drive
+
+
+def _replace(x: Tensor, start: int, stop: int, values: Tensor) -> Tensor:
+    """`x` with these tokens replaced: in place, except in an export, where that would become a scatter."""
+    if torch.compiler.is_exporting():
+        return torch.cat([part for part in (x[:, :start], values, x[:, stop:]) if part.shape[1]], dim=1)
+    x[:, start:stop] = values
+    return x
 
 
 def _chunk(u: Tensor, step: Tensor, a: Tensor, b: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     """One chunk's decays and states, both [B, T, N, D]."""
     decay = (step[:, :, None] * a).exp()
     return decay, _recur(decay, (step * u)[:, :, None] * b[..., None], h)
+
+
+def _chunks(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each chunk's outputs, and the state after it."""
+    for start in range(0, u.shape[1], CHUNK):
+        at = slice(None), slice(start, start + CHUNK)
+        _, states = _chunk(u[at], step[at], a, b[at], h)
+        h = states[:, -1]
+        yield (states * c[at][..., None]).sum(2), h
 
 
 def _outputs(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,12 +65,9 @@ def _outputs(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor
 @torch.library.custom_op("blockloom::associative_scan", mutates_args=())
 def _forward(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     y, last, starts = _outputs(u, step, a, b, c, h)
-    for index in range(len(starts)):
-        at = slice(None), slice(index * CHUNK, (index + 1) * CHUNK)
-        starts[index] = h
-        _, states = _chunk(u[at], step[at], a, b[at], h)
-        y[at] = (states * c[at][..., None]).sum(2)
-        h = states[:, -1]
+    for index, (outputs, after) in enumerate(_chunks(u, step, a, b, c, h)):
+        starts[index], h = h, after
+        y[:, index * CHUNK : (index + 1) * CHUNK] = outputs
     return y, last.copy_(h), starts
 
 

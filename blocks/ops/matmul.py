@@ -21,6 +21,8 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = 
     if fits_cpu_kernels(x, weight) and x.shape[:-2] == choices.shape[:-1] and x.shape[-1] == weight.shape[-1]:
         y: Tensor = cpu.matmul(cpu.as_rows(x), weight.contiguous(), choices.long().flatten().contiguous(), may_round)
         return y.view(*choices.shape, weight.shape[1])
+    if torch.compiler.is_exporting() and choices.numel() <= 2 * len(weight):
+        return _gathered(jobs, weight, choices)
     return (_masked if torch.compiler.is_compiling() else _grouped)(jobs, weight, choices)
 
 
@@ -32,6 +34,13 @@ def _grouped(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
     products = [F.linear(group, expert.to(x.dtype)) for group, expert in zip(groups, weight, strict=True) if len(group)]
     zeros = skipped.new_zeros(len(skipped), weight.shape[1], dtype=products[0].dtype if products else None)
     return torch.cat([zeros, *products])[order.argsort()].unflatten(0, choices.shape)
+
+
+def _gathered(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
+    """Fixed shapes for a few tokens: each takes a copy of its own expert, and no other is read."""
+    chosen = weight.index_select(0, choices.flatten().clamp(min=0)).to(x.dtype)
+    y = (x.reshape(len(chosen), 1, -1) @ chosen.mT).view(*choices.shape, -1)
+    return torch.where(choices.unsqueeze(-1) < 0, 0, y)
 
 
 def _masked(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:
