@@ -22,6 +22,14 @@ from .request import Request, resolve_settings
 from .runner import Batch, Runner
 
 
+def _runner_class(backend: str) -> type[Runner]:
+    if backend != "tensorrt":
+        return Runner
+    from .tensorrt import TensorRTRunner
+
+    return TensorRTRunner
+
+
 class Engine:
     """Runs `model` on up to `max_batch_size` rows of `max_length` tokens, prompt and new ones together.
 
@@ -57,7 +65,7 @@ class Engine:
         self._unfinished: weakref.ref[Request] | None = None  # whose rows are in the cache
         with torch.inference_mode(False), torch.no_grad():
             self.model = inference_copy(model, quantize)
-            self.runner = Runner(self.model, max_batch_size, self.max_length, self.compiler)
+            self.runner = _runner_class(backend)(self.model, max_batch_size, self.max_length, self.compiler)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -195,26 +203,30 @@ class Engine:
         """For each step, each row's token, or None once it has ended. The cache is held only within `turn`."""
         prompts, runner = request.prompts, self.runner
         rows, entries = len(prompts.tokens), prompts.entries + request.max_new_tokens
-        for index in range(request.max_new_tokens):
+        left = request.max_new_tokens
+        while left and not request.ended:
             with turn():
-                if index == 0:
+                first = left == request.max_new_tokens
+                if first:
                     request.batch = self._open(prompts, entries)
                 elif request.parked:
                     request.resume(self._take_over(rows, entries))
                 if self._unfinished is None:
                     self._unfinished = weakref.ref(request)
                     runner.configure(request.settings)
-                request.draw_noise()
-                if index == 0:
-                    runner.choose(request.batch, self._prefill(request.batch, prompts))
-                else:
-                    runner.decode(request.batch)
-                tokens = request.accept()
-                if last := request.ended or index + 1 == request.max_new_tokens:
+                batch, chosen = request.batch, []
+                for later in reversed(range(1 if first else min(left, runner.burst))):
+                    request.draw_noise()
+                    if first:
+                        runner.choose(batch, self._prefill(batch, prompts))
+                    else:
+                        runner.decode(batch)
+                    chosen.append(batch.tokens.clone() if later else batch.tokens)
+                left -= len(chosen)
+                steps = request.accept(torch.stack(chosen).tolist() if len(chosen) > 1 else [batch.tokens.tolist()])
+                if request.ended or not left:
                     self._unfinished = None
-            yield tokens
-            if last:
-                return
+            yield from steps
 
     def _prefill(self, batch: Batch, prompts: Prompts) -> Tensor:
         """The last layer's output at each row's last token, [B, 1, W]."""

@@ -66,7 +66,8 @@ def _read(ledger: Path) -> dict[str, int]:
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
     """The size and time of every file."""
     stamps, skip = {}, len(str(folder)) + 1
-    for parent, _, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "triton"]  # Triton writes there at any time, and atomically
         for name in names:
             path = os.path.join(parent, name)
             status = os.stat(path)

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from blockloom.specs.errors import BackendError, InputError
 
 from .inductor_cache import checked_cache
-from .replay import expose_kernels
+from .recording import expose_kernels
 
-BACKENDS = ("inductor", "eager")
+BACKENDS = ("inductor", "eager", "tensorrt")
 
 Progress = Callable[[str], None]
 Watcher = Callable[[str, Callable[[], None]], None]
@@ -49,6 +49,10 @@ NO_COMPILER = "no C++ compiler was found; for the fast path install g++ or clang
 def check_backend(backend: str, device: torch.device) -> None:
     if backend not in BACKENDS:
         raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if backend == "tensorrt":
+        from .tensorrt import check_tensorrt
+
+        check_tensorrt(device)
     if backend == "inductor" and device.type == "cpu" and not has_compiler():
         raise BackendError(f'{NO_COMPILER}. backend="eager" needs none')
 
@@ -85,17 +89,17 @@ class Region:
         return results[0]
 
     def _run(self, rows: int, tokens: int, symbolic: Symbolic, arguments: tuple[Any, ...]) -> Any:
-        if self.compiler.backend == "eager":
+        if self.compiler.backend != "inductor":
             return self.function(*arguments)
         case = rows == 1, tokens == 1, torch.get_num_threads()
-        if case not in self.graphs:
-            self.graphs[case] = _shared_graph(self.function, self.key, *case)
-        graph = self.graphs[case]
-        if graph.compiled:
+        if graph := self.graphs.get(case):
             return graph.run(*arguments)
 
-        self.compiler.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
-        start = time.perf_counter()
+        graph, start = _shared_graph(self.function, self.key, *case), time.perf_counter()
+        if not graph.compilations:
+            self.compiler.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
+        elif graph.compilations > 3:  # engines differ in something that the key misses: stay clear of Dynamo's limit
+            graph = _Graph(self.function, tokens == 1)
         for tensor, axes in symbolic():
             for axis in axes:
                 if tensor.shape[axis] > 1:
@@ -105,8 +109,9 @@ class Region:
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = str(error).strip().partition("\n")[0]
             raise BackendError(f'{self.label} did not compile ({reason}); backend="eager" runs it as it is') from error
-        if not graph.compiled:
+        if not graph.compilations:
             raise BackendError('torch.compile is switched off in this process; switch it on, or use backend="eager"')
+        self.graphs[case] = graph
         self.compiler.seconds += time.perf_counter() - start
         return result
 
@@ -114,7 +119,7 @@ class Region:
 class _Graph:
     def __init__(self, function: Callable[..., Any], one_token: bool) -> None:
         self.options = _OPTIONS | (_ONE_TOKEN if one_token else _MANY_TOKENS)
-        self.compiled = False
+        self.compilations = 0
         # Dynamo stops after eight graphs for one code object, so each graph gets a code object of its own.
         private = types.FunctionType(function.__code__.replace(), function.__globals__)
         self.run = torch.compile(private, fullgraph=True, dynamic=False, backend=self._inductor)
@@ -122,7 +127,7 @@ class _Graph:
     def _inductor(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         with checked_cache(), expose_kernels():
             compiled = torch._inductor.compile(graph, inputs, self.options)
-        self.compiled = True
+        self.compilations += 1
         return compiled
 
 

@@ -1,146 +1,67 @@
-"""Recording a step's kernel launches, and replaying them in one call: on a CPU, what a CUDA graph is on a GPU.
+"""A step that is captured once and then replayed: by a CUDA graph on a GPU, by a recording of its launches on a CPU.
 
-The step must read and write fixed tensors, and take the same course whatever they hold. Our kernels and Inductor's
-are replayed by address, without Python. Any other torch op is replayed through Python, between runs of those.
+The step must read and write fixed tensors, and take the same course whatever they hold.
 """
 
-import contextlib
-import ctypes
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from blockloom.blocks.cpu import ops as cpu
-from blockloom.blocks.cpu import runtime
+Step = Callable[[], Tensor]
 
-from .tape import WORDS, Call, Memory, Tape
 
-_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+class Capture(Protocol):
+    """Making one runs the step once. Calling it does the step's work again, and leaves it in `result`."""
 
-_active = threading.local()
+    result: Tensor
+    is_static: bool  # false if the step was seen to depend on values
+    needs_check: bool  # true if some of the step's work might have gone unseen
+
+    def __call__(self) -> None: ...
 
 
 class Replayed:
-    """A step that runs as it is the first time, when it may compile; is recorded the second; and then is replayed.
+    """Runs the step as it is the first time, when it may compile; captures it the second; and from then on replays it.
 
     `state` holds every tensor that the step both reads and overwrites. The next call may overwrite what one returns.
     """
 
-    def __init__(self, step: Callable[[], Tensor], state: Sequence[Tensor]) -> None:
-        self.step, self.state = step, state
-        self.calls = 0
-        self.recording: Recording | None = None
+    def __init__(self, step: Step, state: Sequence[Tensor], capture: Callable[[Step], Capture]) -> None:
+        self.step, self.state, self.capture = step, state, capture
+        self.recording: Capture | None = None
+        self.has_run = self.refused = False
 
     def __call__(self) -> Tensor:
         if self.recording is not None:
             self.recording()
-            return self.recording.result  # type: ignore[no-any-return]
-        self.calls += 1
-        return self._record() if self.calls == 2 else self.step()
+            return self.recording.result
+        if self.has_run and not self.refused:
+            return self._record()
+        result, self.has_run = self.step(), True
+        return result
 
     def _record(self) -> Tensor:
-        """A recording is kept only if it gives what the step gave, bit for bit."""
+        """The capture's own run leaves no trace in the state."""
         before = [tensor.clone() for tensor in self.state]
 
         def restore() -> None:
             for tensor, saved in zip(self.state, before, strict=True):
                 tensor.copy_(saved)
 
-        recording = Recording(self.step)
-        result: Tensor = recording.result
+        recording = self.capture(self.step)
+        outcome = [recording.result, *self.state] if recording.needs_check else []
+        expected = [tensor.clone() for tensor in outcome]
+        restore()
         if recording.is_static:
-            outcome = [result, *self.state]
-            expected = [tensor.clone() for tensor in outcome]
-            restore()
-            result.fill_(torch.nan)
+            recording.result.fill_(torch.nan)
             recording()
             if all(a.allclose(b, rtol=0, atol=0, equal_nan=True) for a, b in zip(outcome, expected, strict=True)):
                 self.recording = recording
-                return result
+                return recording.result
             restore()
-            result = self.step()
+        self.refused = True
         warnings.warn("a block's step cannot be replayed, so every layer is called from Python", stacklevel=2)
-        return result
-
-
-class Recording(TorchDispatchMode):
-    """Runs `step` once. Calling the recording does the same work again, and leaves it in the same `result`."""
-
-    def __init__(self, step: Callable[[], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.is_static = True
-        self._calls: list[Any] = []
-        self._memory = Memory()
-        _active.recording = self
-        try:
-            with self, runtime.observe(self._add_native):
-                self.result = step()
-        finally:
-            _active.recording = None
-        self._storages = self._memory.settle()
-        self.steps: list[Callable[[], Any]] = []  # what a replay calls from Python
-        for native, calls in groupby(self._calls, lambda call: isinstance(call, Call)):
-            self.steps += [Tape(calls)] if native else calls
-
-    def __call__(self) -> None:
-        for step in self.steps:
-            step()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        run = partial(op, *arguments, **named or {})
-        result = run()
-        if op.namespace != cpu.NAMESPACE and not op.is_view and "empty" not in op.__name__:
-            self._calls.append(partial(_repeat, run, tree_leaves(result)))
-            indexes = op is torch.ops.aten.index.Tensor and all(
-                i is None or i.dtype == torch.int64 for i in arguments[1]
-            )
-            self.is_static &= indexes or _DATA_DEPENDENT.isdisjoint(op.tags)
-        return result
-
-    def _add_native(self, address: int, parts: int | None, arguments: Sequence[runtime.Argument]) -> None:
-        self._calls.append(Call(address, parts, self._memory.describe(arguments)))
-
-    def _add_inductor(self, kernel: Any, arguments: Sequence[Any]) -> None:
-        function = getattr(ctypes.CDLL(kernel.__self__.__file__), "kernel", None)
-        if function and len(arguments) < WORDS and all(isinstance(item, Tensor | int) for item in arguments):
-            self._add_native(ctypes.cast(function, ctypes.c_void_p).value or 0, None, arguments)
-        else:
-            self._calls.append(partial(kernel, *arguments))
-
-
-def _repeat(run: Callable[[], Any], recorded: list[Any]) -> None:
-    """Run an op again, and leave its results where the calls after it will look."""
-    for old, new in zip(recorded, tree_leaves(run()), strict=True):
-        if isinstance(old, Tensor) and old is not new:
-            old.copy_(new)
-
-
-@contextlib.contextmanager
-def expose_kernels() -> Iterator[None]:
-    """Let recordings see the C++ kernels of the code that Inductor loads meanwhile. They bypass torch's dispatcher."""
-    from torch._inductor.codecache import PyCodeCache
-
-    known = len(PyCodeCache.modules)
-    yield
-    for module in PyCodeCache.modules[known:]:
-        for name, value in list(vars(module).items()):
-            if name.startswith("cpp_") and hasattr(value, "__self__"):
-                setattr(module, name, partial(_call_inductor, value))
-
-
-def _call_inductor(kernel: Any, *arguments: Any) -> None:
-    kernel(*arguments)
-    if (recording := getattr(_active, "recording", None)) is not None:
-        recording._add_inductor(kernel, arguments)
+        return self.step()

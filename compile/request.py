@@ -59,12 +59,14 @@ class Request:
         if self.settings.temperature:
             self.batch.noise.uniform_(generator=self.generator)
 
-    def accept(self) -> list[int | None]:
-        """The tokens that the last step chose, with None for the rows that had ended."""
-        chosen = self.batch.tokens.tolist()
-        tokens = [token if running else None for (token,), running in zip(chosen, self.running, strict=True)]
-        self.running = [token is not None and token not in self.end_tokens for token in tokens]
-        return tokens
+    def accept(self, chosen: list[list[list[int]]]) -> list[list[int | None]]:
+        """Steps of chosen tokens, [steps, B, 1], up to the one that ends the last row. A row that had ended gets None."""
+        steps = []
+        for step in chosen:
+            if not self.ended:
+                steps.append([token if running else None for (token,), running in zip(step, self.running, strict=True)])
+                self.running = [token is not None and token not in self.end_tokens for token in steps[-1]]
+        return steps
 
     def as_tensor(self, steps: list[list[int | None]]) -> Tensor:
         """[steps, B], with the pad token for rows that had ended."""

@@ -1,8 +1,9 @@
 """Running a model over fixed buffers: prompts in chunks, then one replayable step for each token."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from blockloom.graphs.layout import locate
 from blockloom.graphs.model import Model
 from blockloom.specs import GenerationSettings
 
+from .cuda_graph import CudaGraph
+from .recording import Recording
 from .regions import Compiler, Region, structure
-from .replay import Replayed
+from .replay import Capture, Replayed, Step
 from .sampling import sample
 
-_KEPT_BATCH_SIZES = 8  # each keeps its recordings, and with them some activations
+_KEPT_BATCH_SIZES = 16  # each keeps its recordings, and with them some activations
+_BURST = 8  # the steps that an accelerator takes before the host looks at their tokens
 _SHORT = 64  # tokens; in a chunk of up to this many, Python would take a good part of the time
 
 
@@ -38,6 +42,12 @@ def _score(model: Model, x: Tensor) -> Tensor:
     return model.head.logits(model.head(x), model.embedding)
 
 
+def _capture_for(device: torch.device) -> Callable[[Step], Capture] | None:
+    if device.type == "cuda":
+        return partial(CudaGraph, device=device, others=weakref.WeakSet())
+    return Recording if device.type == "cpu" and SUPPORTED else None
+
+
 @dataclass
 class Batch:
     """The first rows of the runner's cache, and the buffers that replayed steps read."""
@@ -46,10 +56,8 @@ class Batch:
     tokens: Tensor  # [B, 1]: what the next decode step reads, and where it leaves its choice
     counts: Tensor  # [B]: 1 where that token is real
     noise: Tensor  # [B]
-    steps: dict[int, Replayed] = field(default_factory=dict)  # by width; 0 is the decode step
-    chunks: dict[int, tuple[Tensor, Tensor]] = field(
-        default_factory=dict
-    )  # by width, a short chunk's tokens and counts
+    steps: dict[int | str, Replayed] = field(default_factory=dict)  # `greedy`, `sampled`, or a short chunk's width
+    chunks: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a short chunk's tokens and counts
 
     @property
     def rows(self) -> int:
@@ -62,9 +70,13 @@ class Runner:
     def __init__(self, model: Model, rows: int, max_length: int, compiler: Compiler) -> None:
         spec, device = model.spec, model.device
         self.model = model
-        self.records = compiler.backend == "inductor" and device.type == "cpu" and SUPPORTED
+        self.capture = _capture_for(device) if compiler.backend == "inductor" else None
+        self.buckets = device.type != "cpu"  # whether decoding rounds the rows up to a power of two, with idle ones
+        self.burst = 1 if device.type == "cpu" else _BURST
         self.cache = model.new_cache(rows, max_length)
-        self.settings = torch.zeros(3, dtype=torch.float32, device=device)
+        self.tokens, self.counts = (torch.zeros(shape, dtype=torch.int64, device=device) for shape in ((rows, 1), rows))
+        self.noise, self.settings = (torch.zeros(size, dtype=torch.float32, device=device) for size in (rows, 3))
+        self.greedy = True
         self.room = torch.full((1,), max_length, device=device)
         self.generated = torch.ones(1, dtype=torch.bool, device=device)
         self.batches: dict[int, Batch] = {}
@@ -72,8 +84,10 @@ class Runner:
         self._weights = [*model.parameters(), *model.buffers()]
         self._conditions: Any = None
 
+        @cache
         def region(label: str, function: Callable[..., Any], *key: Any) -> Region:
-            return Region(compiler, label, function, (spec.hidden_size, spec.norm, model.dtype, max_length == 1, *key))
+            shared = spec.hidden_size, spec.norm, model.dtype, max_length == 1
+            return Region(compiler, label, function, (*shared, *key))
 
         self.enter = region("embedding", _enter, structure(model.embedding, model.positions))
         self.head = region("head", _score, spec.head, structure(model.head, model.embedding))
@@ -90,23 +104,21 @@ class Runner:
         conditions = torch.get_num_threads(), [weight.data_ptr() for weight in self._weights]
         if conditions != self._conditions:  # a recording holds addresses, and shares of work for each thread
             self.batches, self._conditions = {}, conditions
-        batch = self.batches[rows] = self.batches.pop(rows, None) or self._new_batch(rows)
-        if len(self.batches) > _KEPT_BATCH_SIZES:
-            del self.batches[next(iter(self.batches))]
         self._clear(rows, entries)
-        batch.counts.fill_(1)
+        self.counts.zero_()[:rows] = 1
         self.generated.fill_(True)
-        return batch
+        return self._batch(rows)
 
     def configure(self, settings: GenerationSettings) -> None:
         self.settings.copy_(torch.tensor([settings.temperature, settings.top_k, settings.top_p]))
+        self.greedy = settings.temperature == 0
 
     def feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
-        """The last layer's output for packed tokens [B, T], `counts` [B] of them real. The next call may overwrite it."""
+        """The last layer's output for packed tokens [B, T], `counts` [B] of them real, until the next call."""
         length = tokens.shape[1]
         step = 16 if length > 8 else 4  # the kernels take tokens in such groups, so these pads cost next to nothing
         width = -(-length // step) * step
-        if not self.records or prefix is not None or batch.rows * width > _SHORT or width > self.cache.max_length:
+        if not self.capture or prefix is not None or batch.rows * width > _SHORT or width > self.cache.max_length:
             return self._feed(batch, tokens, counts, prefix)
         if width not in batch.chunks:
             batch.chunks[width] = tokens.new_zeros(batch.rows, width), counts.clone()
@@ -116,15 +128,17 @@ class Runner:
 
     def decode(self, batch: Batch) -> Tensor:
         """Read the batch's tokens and leave the next ones. The next call may overwrite the logits, [B, 1, V]."""
-        return self._replay(batch, 0, partial(self.step, batch))
+        wide = self._batch(min(1 << (batch.rows - 1).bit_length(), len(self.tokens))) if self.buckets else batch
+        logits = self._replay(wide, "greedy" if self.greedy else "sampled", partial(self.step, wide))
+        return logits if wide is batch else logits[: batch.rows]
 
-    def _replay(self, batch: Batch, width: int, step: Callable[[], Tensor]) -> Tensor:
-        if not self.records:
+    def _replay(self, batch: Batch, key: int | str, step: Step) -> Tensor:
+        if not self.capture:
             return step()
-        if width not in batch.steps:
+        if key not in batch.steps:
             rewritten = [batch.cache.states[index][name] for index, name in self._rewritten]
-            batch.steps[width] = Replayed(step, [batch.tokens, batch.cache.lengths, *rewritten])
-        return batch.steps[width]()
+            batch.steps[key] = Replayed(step, [batch.tokens, batch.cache.lengths, *rewritten], self.capture)
+        return batch.steps[key]()
 
     def _feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
         cache = batch.cache
@@ -140,13 +154,17 @@ class Runner:
 
     def choose(self, batch: Batch, x: Tensor) -> None:
         """Leave in the batch the tokens that follow x [B, 1, W]."""
-        sample(self.score(x)[:, 0], self.settings, batch.noise, batch.tokens[:, 0])
+        sample(self.score(x)[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
 
-    def _new_batch(self, rows: int) -> Batch:
-        def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.zeros(rows, *shape, dtype=dtype, device=self.model.device)
-
-        return Batch(self.cache.first_rows(rows), zeros(1), zeros(), zeros(dtype=torch.float32))
+    def _batch(self, rows: int) -> Batch:
+        batch = self.batches.pop(rows, None)
+        if batch is None:
+            buffers = (buffer[:rows].detach() for buffer in (self.tokens, self.counts, self.noise))
+            batch = Batch(self.cache.first_rows(rows), *buffers)
+        self.batches[rows] = batch
+        if len(self.batches) > _KEPT_BATCH_SIZES:
+            del self.batches[next(iter(self.batches))]
+        return batch
 
     def step(self, batch: Batch) -> Tensor:
         """What `decode` replays."""
@@ -154,7 +172,7 @@ class Runner:
         arguments = self.model, *varying, self.room, self.generated
         x, context = self.enter(batch.rows, 1, lambda: [(tensor, (0,)) for tensor in varying], *arguments)
         logits = self.score(self._layers(batch, x, context))
-        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0])
+        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
         return logits
 
     def _layers(self, batch: Batch, x: Tensor, context: Context) -> Tensor:

@@ -7,11 +7,12 @@ from blockloom.blocks.cpu.runtime import launch, parts_for
 from blockloom.blocks.ops.dispatch import fits_cpu_kernels, widen
 
 
-def sample(logits: Tensor, settings: Tensor, noise: Tensor, out: Tensor) -> None:
+def sample(logits: Tensor, settings: Tensor, noise: Tensor, out: Tensor, greedy: bool = False) -> None:
     """Write a token for each row of logits [B, V] to `out` [B].
 
     `settings` holds the temperature, top-k and top-p, applied in that order; tokens that tie are kept together.
     `noise` [B] is uniform in [0, 1), and picks from the kept tokens' cumulative probabilities, in order of id.
+    `greedy` promises a temperature of zero, which spares the sort.
     """
     if fits_cpu_kernels(logits, settings, noise):
         rows, size = logits.shape
@@ -19,6 +20,9 @@ def sample(logits: Tensor, settings: Tensor, noise: Tensor, out: Tensor) -> None
         launch(
             f"{__package__}.sampling_kernel:sample", parts, logits.contiguous(), rows, size, settings, noise, work, out
         )
+        return
+    if greedy:
+        out.copy_(logits.argmax(-1))
         return
     logits = widen(logits)
     temperature, top_k, top_p = settings.unbind()

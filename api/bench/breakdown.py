@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from blockloom.compile.engine import Engine
-from blockloom.compile.replay import Recording
+from blockloom.compile.recording import Recording
 
 _REPEATS = 7
 
@@ -39,7 +39,7 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
         timings.append((label, seconds(work)))
 
     def keep_it(label: str, work: Callable[[], None]) -> None:
-        if records:
+        if capture is Recording:
             work = Recording(work)
         else:
             work()
@@ -47,13 +47,13 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
 
     timings: list[tuple[str, float]] = []
     with engine.turn():
-        batch, records = runner.batches[len(ids)], runner.records
-        engine.compiler.watcher, runner.records = time_it, False
+        batch, capture = runner.open(len(ids), 0), runner.capture
+        engine.compiler.watcher, runner.capture = time_it, None
         for _ in range(_REPEATS):
             engine.generate(ids, 1)
         engine.compiler.watcher = keep_it
         runner.step(batch)
-        engine.compiler.watcher, runner.records = None, records
+        engine.compiler.watcher, runner.capture = None, capture
         blocks = pieces[1:]  # the first piece moves the rows on; without it the others repeat one step
         steps = [(label, seconds(work)) for _ in range(_REPEATS) for label, work in blocks]
     return {"prefill": summed(timings, _REPEATS), "decode": summed(steps, _REPEATS)}

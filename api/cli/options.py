@@ -17,7 +17,7 @@ Sets = Annotated[list[str] | None, Option("--set", metavar="PATH=VALUE", help="O
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. A checkpoint keeps its own by default.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
-Backend = Annotated[str | None, Option(help="inductor (the default, where it can run) or eager.")]
+Backend = Annotated[str | None, Option(help="inductor (the default, where it can run), eager or tensorrt.")]
 Quantise = Annotated[str | None, Option("--quantize", help="int8, int8-all, or overrides such as ssm=int8,head=none.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="The seed of random weights and inputs.")]
 Threads = Annotated[int | None, Option(min=1, max=4096, help="CPU threads; torch's choice by default.")]
