@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .bench import benchmark as benchmark
     from .compile.engine import Engine as Engine
+    from .compile.export import export as export
     from .graphs.cache import Cache as Cache
     from .graphs.checkpoints import save as save
     from .graphs.model import Model as Model
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _HOMES = {
     ".bench": ["benchmark"],
     ".compile.engine": ["Engine"],
+    ".compile.export": ["export"],
     ".graphs.cache": ["Cache"],
     ".graphs.checkpoints": ["save"],
     ".graphs.model": ["Model", "Output"],

@@ -8,6 +8,7 @@ import typer
 from blockloom.specs.errors import BlockloomError
 
 from .bench import bench
+from .export import export
 from .inspect import inspect
 from .output import note
 from .run import convert, generate, verify
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (inspect, generate, verify, bench, convert):
+for command in (inspect, generate, verify, bench, convert, export):
     app.command()(command)
 
 

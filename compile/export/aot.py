@@ -1,0 +1,40 @@
+"""Compiling programs ahead of time with AOTInductor."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from blockloom.specs.errors import BackendError
+
+from ..inductor_cache import checked_cache
+from .tracing import Decompositions, aten, first_line
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not x.is_cpu or x.numel() != x.shape[-1]:
+        return NotImplemented
+    y = (x.unsqueeze(-2) * weight).sum(-1)
+    return y if bias is None else y + bias
+
+
+def _matmul(x: Tensor, other: Tensor) -> Any:
+    if not x.is_cpu or min(x.ndim, other.ndim) < 2 or x.shape[-2] != 1 or other.stride(-2) != 1:
+        return NotImplemented
+    return (x * other.mT).sum(-1).unsqueeze(-2)
+
+
+REDUCTIONS: Decompositions = {aten.linear.default: _linear, aten.matmul.default: _matmul}
+"""On a CPU, one token's products as sums. Inductor then widens and picks weights as it reads them, with no copy."""
+
+
+def compile_ahead(name: str, program: ExportedProgram, folder: Path) -> list[Any]:
+    """The files of the compiled program, which are written under `folder`."""
+    options = {"aot_inductor.package": True, "aot_inductor.output_path": str(folder / name)}
+    try:
+        with checked_cache(), torch.no_grad():
+            return list(torch._inductor.aot_compile(program.module(), *program.example_inputs, options=options))
+    except RuntimeError as error:
+        raise BackendError(f"{name} did not compile ({first_line(error)}); export it without aot") from error

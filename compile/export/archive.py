@@ -1,0 +1,134 @@
+"""The .pt2 file: a model's programs, its weights, and what a consumer must know to call them."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import package_pt2
+
+from blockloom.graphs.checkpoints.atomic import replacing_file
+from blockloom.graphs.model import Model
+from blockloom.specs.cost import require_count
+from blockloom.specs.errors import BackendError, InputError
+
+from ..quantize import Quantize, inference_copy
+from ..regions import NO_COMPILER, Progress, has_compiler
+from . import programs
+from .aot import REDUCTIONS, compile_ahead
+from .tracing import state_of, trace, weights_of
+
+FORMAT, VERSION, METADATA = "blockloom-export", 1, "blockloom.json"
+
+
+def export(
+    model: Model,
+    path: str | os.PathLike[str],
+    batch_size: int = 1,
+    max_length: int = 4096,
+    prefill_chunk: int = 64,
+    aot: bool = False,
+    *,
+    quantize: Quantize = None,
+    progress: Progress = lambda message: None,
+) -> dict[str, Any]:
+    """Write `prefill` and `decode` programs that need only torch to one .pt2 file, and return its metadata.
+
+    They take `batch_size` rows of up to `max_length` tokens, and prompts in chunks of `prefill_chunk` columns.
+    With `aot` they are compiled, for this kind of processor and this version of torch.
+    """
+    path = Path(path)
+    _check(model, path, aot, batch_size=batch_size, max_length=max_length, prefill_chunk=prefill_chunk)
+    max_length = int(min(max_length, model.spec.learned_positions or max_length))
+    batch_size, prefill_chunk = int(batch_size), int(min(prefill_chunk, max_length))
+    with replacing_file(path) as draft, tempfile.TemporaryDirectory() as folder, torch.inference_mode(False):
+        draft.touch()  # a folder that takes no files fails now, not after the compilation
+        model = inference_copy(model, quantize)
+        cache, inputs = model.new_cache(batch_size, max_length), _inputs(model, batch_size, prefill_chunk)
+        plain, compiled = {"weights": _holding(weights_of(model))}, {}
+        for name, given in inputs.items():
+            progress(f"Tracing {name}")
+            ahead = aot and name != "pour"
+            program = trace(getattr(programs, name), model, cache, list(given.values()), REDUCTIONS if ahead else None)
+            if ahead:
+                progress(f"Compiling {name}")
+                compiled[name] = compile_ahead(name, program, Path(folder))
+            else:
+                program.example_inputs = None  # they hold the weights, and would be written too
+                plain[name] = program
+        metadata = {
+            "format": FORMAT,
+            "version": VERSION,
+            "model": model.spec.name,
+            "torch": str(torch.__version__),
+            "device": str(model.device),
+            "aot": bool(aot),
+            "batch_size": batch_size,
+            "max_length": max_length,
+            "prefill_chunk": prefill_chunk,
+            "vocab_size": model.spec.vocab_size,
+            "generation": model.generation.model_dump(mode="json"),
+            "inputs": {name: _describe(given) for name, given in inputs.items()},
+            "state": _describe(state_of(cache)),
+            "weights": _describe(weights_of(model)),
+        }
+        progress(f"Writing {path}")
+        with draft.open("wb") as file:
+            package_pt2(
+                file, exported_programs=plain, aoti_files=compiled, extra_files={METADATA: json.dumps(metadata)}
+            )
+    return metadata
+
+
+def _check(model: Model, path: Path, aot: bool, **counts: int) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"export takes a model from build or load, not a {type(model).__name__}")
+    if model.spec.head.num_labels is not None:
+        raise InputError(f"{model.spec.name} is a classifier, and export writes programs that generate")
+    if model.device.type == "meta":
+        raise InputError("a model on the meta device has no weights to export")
+    for name, count in counts.items():
+        require_count(name, count)
+    if path.suffix != ".pt2":
+        raise InputError(f"{path}: torch loads an exported model only from a name that ends in .pt2")
+    if aot and not has_compiler():
+        raise BackendError(f"{NO_COMPILER}. An export without aot needs none")
+
+
+def _inputs(model: Model, rows: int, width: int) -> dict[str, dict[str, Tensor]]:
+    """Each program's own arguments."""
+
+    def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        return torch.zeros(rows, *shape, dtype=dtype, device=model.device)
+
+    inputs = {"prefill": {"tokens": zeros(width), "counts": zeros()}, "decode": {"tokens": zeros(1), "counts": zeros()}}
+    if model.spec.prefix_lm:
+        inputs["prefill"]["prefix"] = zeros(width, dtype=torch.bool)
+    if model.spec.spout:
+        inputs["pour"] = {"spout": zeros(model.spec.spout.size, dtype=torch.float32)}
+    return inputs
+
+
+def _holding(weights: Mapping[str, Tensor]) -> ExportedProgram:
+    """A program that takes nothing and returns the weights."""
+
+    class Weights(nn.Module):
+        def forward(self) -> tuple[Tensor, ...]:
+            return tuple(self.buffers())
+
+    module = Weights()
+    for index, tensor in enumerate(weights.values()):
+        module.register_buffer(f"weight_{index}", tensor)
+    return torch.export.export(module, (), strict=False)
+
+
+def _describe(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+        for name, tensor in tensors.items()
+    ]

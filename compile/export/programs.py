@@ -1,0 +1,64 @@
+"""What the programs compute. Each function advances its cache in place; tracing makes it functional."""
+
+import torch
+from torch import Tensor
+
+from blockloom.graphs.cache import Cache
+from blockloom.graphs.layout import locate
+from blockloom.graphs.model import Model
+
+
+def advance(
+    model: Model,
+    cache: Cache,
+    tokens: Tensor,
+    counts: Tensor,
+    prefix: Tensor | None = None,
+    generated: bool | Tensor = False,
+) -> Tensor:
+    """The last layer's output for tokens [B, T], of which the first `counts` [B] are real."""
+    context = locate(cache.lengths, counts, tokens.shape[1], cache.max_length, prefix, generated)
+    x = model.embed(tokens, context)
+    for residual, state in zip(model.residuals, cache.states, strict=True):
+        x = residual(x, state, context)
+    cache.lengths += counts
+    return x
+
+
+def score(model: Model, cache: Cache | None, x: Tensor) -> Tensor:
+    """Logits from the last layer's output."""
+    return model.head.logits(model.head(x), model.embedding)
+
+
+def step(model: Model, cache: Cache, tokens: Tensor, counts: Tensor, generated: bool | Tensor) -> Tensor:
+    """The logits [B, 1, V] that follow tokens [B, 1]."""
+    return score(model, cache, advance(model, cache, tokens, counts, None, generated))
+
+
+def prefill(model: Model, cache: Cache, tokens: Tensor, counts: Tensor, prefix: Tensor | None = None) -> Tensor:
+    """The logits [B, V] that follow each row's last real token."""
+    _guard(cache, tokens, counts)
+    if prefix is not None:
+        prefix = prefix & (torch.arange(tokens.shape[1], device=tokens.device) < counts.unsqueeze(1))
+        # An entry from the spout may come before a prefix.
+        late = prefix & (cache.lengths > int(model.spout is not None)).unsqueeze(1)
+        torch._assert_async(~late.any(), "a prefix must lie within the first chunk")
+    x = advance(model, cache, tokens, counts, prefix)
+    return score(model, cache, x[torch.arange(len(x), device=x.device), (counts - 1).clamp(min=0)])
+
+
+def decode(model: Model, cache: Cache, tokens: Tensor, counts: Tensor) -> Tensor:
+    """The logits [B, V] that follow generated tokens [B, 1]."""
+    _guard(cache, tokens, counts)
+    return step(model, cache, tokens, counts, True)[:, 0]
+
+
+def pour(model: Model, cache: Cache, spout: Tensor) -> None:
+    torch._assert_async((cache.lengths == 0).all(), "a spout goes into an empty state")
+    model.pour(spout, cache)
+
+
+def _guard(cache: Cache, tokens: Tensor, counts: Tensor) -> None:
+    """A file's consumer has no engine to check its input, and a write past the cache would wrap around."""
+    fits = (counts >= 0) & (counts <= tokens.shape[1]) & (cache.lengths + counts <= cache.max_length)
+    torch._assert_async(fits.all(), "counts must fit the tokens, and the room that max_length leaves")

@@ -1,0 +1,139 @@
+"""The TensorRT backend: the functional programs, each built by Torch-TensorRT into one engine or refused."""
+
+import importlib
+import operator
+import time
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from blockloom.graphs.model import Model
+from blockloom.specs.errors import BackendError
+
+from .export import programs
+from .export.lowering import for_tensorrt
+from .export.tracing import first_line, state_of, trace, weights_of
+from .regions import Compiler
+from .runner import Batch, Runner
+from .sampling import sample
+
+Program = Callable[..., Sequence[Tensor]]
+
+_EXTRA = "install the tensorrt extra: pip install 'blockloom[tensorrt]'"
+_OPTIONS = {
+    "require_full_compilation": True,
+    "pass_through_build_failures": True,
+    "min_block_size": 1,  # a smaller graph than this is handed back as it is, whatever the two above say
+    "disable_tf32": True,  # engines are strongly typed; with these two, products are as precise as torch's
+    "use_fp32_acc": True,
+}
+
+
+def check_tensorrt(device: torch.device) -> None:
+    """Refuse a machine, or a model's device, on which TensorRT cannot run."""
+    if not torch.cuda.is_available():
+        raise BackendError(
+            f"TensorRT needs a CUDA device, and torch {torch.__version__} finds none; "
+            f"use the inductor backend, or on a machine that has one {_EXTRA}"
+        )
+    if device.type != "cuda":
+        raise BackendError(f'TensorRT needs the model on a CUDA device, not on {device}: use device="cuda"')
+    _torch_tensorrt()
+
+
+def _torch_tensorrt() -> ModuleType:
+    try:
+        return importlib.import_module("torch_tensorrt")
+    except Exception as error:  # it raises a bare Exception where TensorRT's own libraries are missing
+        raise BackendError(f"torch_tensorrt cannot be imported ({first_line(error)}); {_EXTRA}") from error
+
+
+def build_engine(program: ExportedProgram) -> Program:
+    """The program as TensorRT runs it, with nothing left to PyTorch."""
+    if any(getattr(node.meta.get("val"), "dtype", None) == torch.float64 for node in program.graph.nodes):
+        raise BackendError("TensorRT has no float64: choose another dtype for the model, and for any router_dtype")
+    inputs, compiler = list(program.example_inputs[0]), _torch_tensorrt().dynamo
+    try:
+        module: fx.GraphModule = compiler.compile(program, arg_inputs=inputs, device=inputs[0].device, **_OPTIONS)
+    except Exception as error:  # its converters raise whatever they like
+        raise BackendError(f"TensorRT built no engine ({first_line(error)}); try the inductor backend") from error
+    if left := [node.name for node in module.graph.nodes if _runs_in_torch(module, node)]:
+        raise BackendError(f"TensorRT left {', '.join(left[:5])} to PyTorch; try the inductor backend")
+    return module
+
+
+def _runs_in_torch(module: fx.GraphModule, node: fx.Node) -> bool:
+    if node.op == "call_module":
+        return not type(module.get_submodule(str(node.target))).__name__.endswith("TorchTensorRTModule")
+    return node.op in ("call_function", "call_method") and node.target is not operator.getitem
+
+
+class TensorRTRunner(Runner):
+    """An engine has fixed shapes and is slow to build, so calls are padded to a few sizes, each built when first met."""
+
+    compile_program: Callable[[ExportedProgram], Program] = staticmethod(build_engine)
+
+    def __init__(self, model: Model, rows: int, max_length: int, compiler: Compiler) -> None:
+        super().__init__(model, rows, max_length, compiler)
+        self._compiler = compiler
+        self._programs: dict[Hashable, Program] = {}
+        self._arguments = list(weights_of(model).values())
+
+    def feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
+        rows, length = self._rows(batch.rows), tokens.shape[1]
+        width = min(_width(length), self.cache.max_length)
+        inputs = [_padded(tokens, rows, width), _padded(counts, rows)]
+        if self.model.spec.prefix_lm:  # one engine serves chunks with and without a prefix
+            inputs.append(
+                _padded(torch.zeros_like(tokens, dtype=torch.bool) if prefix is None else prefix, rows, width)
+            )
+        return self._run("prefill", programs.advance, inputs, rows)[: batch.rows, :length]
+
+    def score(self, x: Tensor) -> Tensor:
+        flat = x.flatten(0, 1)
+        logits = self._run("head", programs.score, [_padded(flat, _width(len(flat)))])
+        return logits[: len(flat)].unflatten(0, x.shape[:2])
+
+    def step(self, batch: Batch) -> Tensor:
+        rows = self._rows(batch.rows)
+        inputs = [_padded(batch.tokens, rows), _padded(batch.counts, rows), self.generated]
+        logits = self._run("decode", programs.step, inputs, rows)[: batch.rows]
+        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0])
+        return logits
+
+    def _rows(self, rows: int) -> int:
+        """A power of two, or all. The rows beyond the batch get no real tokens, so their state stays as it is."""
+        return min(1 << (rows - 1).bit_length(), self.cache.batch_size)
+
+    def _run(self, label: str, function: Callable[..., Tensor], inputs: list[Tensor], rows: int = 0) -> Tensor:
+        """Call the program of `function`, and advance the cache's first `rows`."""
+        cache = self.cache.first_rows(rows) if rows else None
+        key = label, inputs[0].shape
+        if key not in self._programs:
+            self._compiler.progress(f"Building a TensorRT engine for {label}")
+            start = time.perf_counter()
+            self._programs[key] = self.compile_program(trace(function, self.model, cache, inputs, for_tensorrt()))
+            self._compiler.seconds += time.perf_counter() - start
+        state = list(state_of(cache).values())
+        result, *advanced = self._programs[key](*inputs, *state, *self._arguments)
+        if state:
+            torch._foreach_copy_(state, advanced)
+        return result
+
+
+def _width(tokens: int) -> int:
+    """The first of 16, 64, 256, ... that holds them."""
+    width = 16
+    while width < tokens:
+        width *= 4
+    return width
+
+
+def _padded(x: Tensor, *sizes: int) -> Tensor:
+    """A dense copy of `x` whose first axes have these sizes, filled up with zeros."""
+    padded = x.new_zeros(*sizes, *x.shape[len(sizes) :])
+    padded[tuple(map(slice, x.shape))] = x
+    return padded
