@@ -3,10 +3,13 @@
 from .attention import Attention
 from .contract import BLOCKS, Block, Context, Record, Routing, State, build_block, register_block
 from .experts import MoE, Switch
+from .gated_delta import GatedDelta
 from .linear import Embedding, Linear
 from .mamba import Mamba
+from .mamba2 import Mamba2
 from .mlp import ACTIVATIONS, MLP
 from .norm import Norm
+from .short_conv import ShortConv
 
 __all__ = [
     "ACTIVATIONS",
@@ -16,12 +19,15 @@ __all__ = [
     "Block",
     "Context",
     "Embedding",
+    "GatedDelta",
     "Linear",
     "Mamba",
+    "Mamba2",
     "MoE",
     "Norm",
     "Record",
     "Routing",
+    "ShortConv",
     "State",
     "Switch",
     "build_block",

@@ -4,44 +4,69 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from blockloom.specs.kinds import AttentionSpec, RopeSpec
 
 from . import ops
 from .contract import Block, Context, State, register_block
 from .linear import Linear
+from .norm import Norm
+from .window import by_cache_entry, turn_ring, window_bounds
 
 
 @register_block(AttentionSpec)
 class Attention(Block):
+    """The rows of `qkv` are the queries, keys and values. With an output gate, each head's follows its query."""
+
     def __init__(self, spec: AttentionSpec, width: int, eps: float) -> None:
         super().__init__(spec, width, eps)
         self.heads, self.kv_heads, self.head_size = spec.num_heads, spec.kv_heads, spec.head_size(width)
-        self.qkv = Linear(width, (self.heads + 2 * self.kv_heads) * self.head_size, spec.bias)
-        self.out = Linear(self.heads * self.head_size, width, spec.bias)
+        self.qkv = Linear(width, spec.projected_heads * self.head_size, spec.bias)
+        self.q_norm, self.k_norm = (
+            Norm(self.head_size, eps, zero_centered=spec.qk_norm_zero_centered) if spec.qk_norm else nn.Identity()
+            for _ in range(2)
+        )
+        self.out = Linear(self.heads * self.head_size, width, spec.has_out_bias)
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
-        qk, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split([self.heads + self.kv_heads, self.kv_heads], 2)
-        if self.spec.rope:
-            qk = _rotate(qk, context.positions, self.spec.rope)
-        q, k = qk.split([self.heads, self.kv_heads], dim=2)  # [B, T, H or G, d]
-        keys, values = state["keys"], state["values"]  # [B, G, S, d]
-        ops.store_entries(keys, values, k, v, context.slots, context.counts)
-        dropout = self.spec.dropout if self.training else 0
-        if dropout or context.head_mask is not None or context.record.attentions is not None:
-            y = ops.apply_weights(self._weights(q, keys, context, dropout), values)
-        else:
-            y = ops.attention(q, keys, values, context.visible, context.counts)
-        return self.out(y.flatten(2))
+        spec, size = self.spec, self.head_size
+        heads = [self.heads * (1 + spec.output_gate), self.kv_heads, self.kv_heads]
+        q, k, v = self.qkv(x).unflatten(-1, (-1, size)).split(heads, dim=2)  # [B, T, H or G, d]
+        if spec.output_gate:
+            q, gate = q.unflatten(2, (-1, 2)).unbind(3)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if spec.rope:
+            cos, sin = _rotation(spec.rope, size, context.positions)
+            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        if spec.scale is not None:
+            q = q * (spec.scale * size**0.5)  # the ops divide by the root
+        y = self._attend(q, k, v, state["keys"], state["values"], context)
+        return self.out((y * gate.sigmoid() if spec.output_gate else y).flatten(2))
 
-    def _weights(self, q: Tensor, keys: Tensor, context: Context, dropout: float) -> Tensor:
-        weights = ops.attention_weights(q, keys, context.visible)  # [B, H, T, S]
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, context: Context) -> Tensor:
+        """Store k and v in the cache, [B, G, S, d], and read it."""
+        dropout, entries, since = self.spec.dropout if self.training else 0, keys.shape[2], None
+        needs_weights = dropout or context.head_mask is not None or context.record.attentions is not None
+        if not self.spec.window:
+            ops.store_entries(keys, values, k, v, context.slots, context.counts)
+            visible = context.visible
+        elif q.shape[1] == 1 and not needs_weights:  # one token sees the whole ring, in whatever order
+            earlier = context.lengths.unsqueeze(1)
+            ops.store_entries(keys, values, k, v, earlier % entries, context.counts)
+            visible = (earlier + 1).clamp(max=entries)
+        else:
+            keys, values = turn_ring(keys, k, context), turn_ring(values, v, context)
+            visible, since = window_bounds(entries, context)
+        if not needs_weights:
+            return ops.attention(q, keys, values, visible, context.counts, since)
+
+        weights = ops.attention_weights(q, keys, visible, since)  # [B, H, T, entries]
         if context.head_mask is not None:
             weights = weights * context.head_mask.to(weights.dtype)[:, None, None]
         if context.record.attentions is not None:
-            context.record.attentions.append(weights)
-        return F.dropout(weights, dropout)
+            context.record.attentions.append(by_cache_entry(weights, context) if self.spec.window else weights)
+        return ops.apply_weights(F.dropout(weights, dropout), values)
 
     def take_spout(self, vector: Tensor, state: State) -> None:
         key, value = vector.unflatten(-1, (2, self.kv_heads, self.head_size)).unbind(1)
@@ -50,19 +75,38 @@ class Attention(Block):
 
 
 def rope_frequencies(rope: RopeSpec, head_size: int, device: torch.device | None = None) -> Tensor:
-    """Radians per position, [d / 2], in float32 as the published models were trained."""
-    frequencies = 1 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size)
+    """Radians per position for each rotated pair, in float32 as the published models were trained."""
+    size = rope.rotated(head_size)
+    pairs = torch.arange(size // 2, dtype=torch.float32, device=device)
+    frequencies = 1 / rope.theta ** (2 * pairs / size)
     if (scaling := rope.scaling) is None:
         return frequencies
     if scaling.type == "linear":
         return frequencies / scaling.factor
-    turns = frequencies * (scaling.original_length / math.tau)
-    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    if scaling.type == "llama3":
+        turns = frequencies * (scaling.original_length / math.tau)
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    else:  # YaRN's ramp is linear in the pair's index, between those that turn `beta_fast` and `beta_slow` times
+        fast, slow = (
+            size / 2 * math.log(scaling.original_length / (math.tau * turns)) / math.log(rope.theta)
+            for turns in (scaling.beta_fast, scaling.beta_slow)
+        )
+        if scaling.truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, size - 1)
+        kept = 1 - (pairs - fast) / (slow - fast or 1e-3)
     return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
 
 
-def _rotate(x: Tensor, positions: Tensor, rope: RopeSpec) -> Tensor:
-    angles = positions[:, :, None, None] * rope_frequencies(rope, x.shape[-1], x.device)  # [B, T, 1, d / 2]
-    cos, sin = torch.stack([angles.cos(), angles.sin()])  # stacked, so that a compiler computes them once for all heads
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+def _rotation(rope: RopeSpec, head_size: int, positions: Tensor) -> Tensor:
+    """Cosines and sines, [2, B, T, 1, pairs]; stacked, so that a compiler computes them once for all heads."""
+    angles = positions[:, :, None, None] * rope_frequencies(rope, head_size, positions.device)
+    rotation = torch.stack([angles.cos(), angles.sin()])
+    return rotation * rope.scaling.magnitude if rope.scaling and rope.scaling.type == "yarn" else rotation
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    pairs = cos.shape[-1]
+    first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+    rest = [x[..., 2 * pairs :]] if 2 * pairs < x.shape[-1] else []
+    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), *rest], -1)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blockloom.specs import BlockSpec, register_spec
@@ -23,6 +24,11 @@ class Routing:
     logits: Tensor  # [B, T, experts]
     choices: Tensor  # [B, T, experts per token]
 
+    @property
+    def probabilities(self) -> Tensor:
+        """The router's scores, scaled to sum to one over all experts."""
+        return (F.logsigmoid(self.logits) if self.spec.scores_by_sigmoid else self.logits).softmax(-1)
+
 
 @dataclass
 class Record:
@@ -38,6 +44,7 @@ class Context:
 
     mask: Tensor  # [B, T], true for real tokens
     counts: Tensor  # [B], real tokens in each row
+    lengths: Tensor  # [B], the entries that each row took before this call
     positions: Tensor  # [B, T]
     slots: Tensor  # [B, T], the cache entry that each token fills; distinct within a row
     visible: Tensor  # [B, T], each token reads the cache entries below this

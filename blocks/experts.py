@@ -1,7 +1,11 @@
 """Routed feed-forward blocks. E is the number of experts, k those that a token visits."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from blockloom.specs.kinds import MoESpec, RoutedSpec, SwitchSpec
 
@@ -12,22 +16,26 @@ from .ops import widen
 
 
 class Routed(FeedForward):
-    """Stacked experts behind a softmax router."""
+    """Stacked experts behind a router."""
 
     def __init__(self, spec: RoutedSpec, width: int, eps: float) -> None:
-        super().__init__(spec, width, eps, experts=spec.num_experts)
+        super().__init__(spec, spec.expert_width(width), eps, experts=spec.num_experts)
         self.router = Linear(width, spec.num_experts, spec.router_bias, precise=True)
 
     def route(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """The probabilities and indices, both [B, T, k], of each token's likeliest experts."""
+        """The router's logits [B, T, E], and the experts [B, T, k] that each token visits."""
         spec = self.spec
         if self.training and spec.router_jitter:
             x = x * torch.empty_like(x).uniform_(1 - spec.router_jitter, 1 + spec.router_jitter)
         logits = self._rounded(self.router(self._rounded(x)))
-        choices = _top_k(logits.detach(), spec.experts_per_token)
+        choices = _top_k(self.preferences(logits.detach()), spec.experts_per_token)
         if context.record.routings is not None:
             context.record.routings.append(Routing(spec, logits, choices))
-        return logits.softmax(-1).gather(-1, choices), choices
+        return logits, choices
+
+    def preferences(self, logits: Tensor) -> Tensor:
+        """What the experts are chosen by."""
+        return logits
 
     def _rounded(self, x: Tensor) -> Tensor:
         dtype = getattr(torch, self.spec.router_dtype)
@@ -46,12 +54,61 @@ def _top_k(scores: Tensor, k: int) -> Tensor:
 
 @register_block(MoESpec)
 class MoE(Routed):
+    selection_bias: Tensor | None
+
+    def __init__(self, spec: MoESpec, width: int, eps: float) -> None:
+        super().__init__(spec, width, eps)
+        self.register_buffer("selection_bias", torch.empty(spec.num_experts) if spec.selection_bias else None)
+        latent, shared = spec.latent_size, spec.shared_expert
+        self.to_latent = Linear(width, latent, spec.shared_bias) if latent else nn.Identity()
+        self.from_latent = Linear(latent, width, spec.shared_bias) if latent else nn.Identity()
+        self.shared = FeedForward(shared, width, eps) if shared else None
+        self.shared_gate = Linear(width, 1, precise=True) if spec.shared_gate else None
+
+    def reset_parameters(self) -> None:
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
-        weights, choices = self.route(x, context)
-        if self.spec.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        y = self.transform(x.unsqueeze(2), choices.masked_fill(~context.mask.unsqueeze(-1), -1))  # [B, T, k, W]
-        return (y * weights.unsqueeze(-1)).sum(2).to(x.dtype)
+        logits, choices = self.route(x, context)
+        visits = choices.masked_fill(~context.mask.unsqueeze(-1), -1)
+        y = self.transform(self.to_latent(x).unsqueeze(2), visits)  # [B, T, k, W]
+        y = self.from_latent((y * self._weights(logits, choices).unsqueeze(-1)).sum(2).to(x.dtype))
+        if self.shared is None:
+            return y
+        shared = self.shared.transform(x)
+        return y + (shared if self.shared_gate is None else self.shared_gate(x).sigmoid() * shared)
+
+    def preferences(self, logits: Tensor) -> Tensor:
+        spec = self.spec
+        limited = (spec.top_groups or spec.expert_groups) < spec.expert_groups
+        if self.selection_bias is None and not limited:
+            return logits  # in the order of the scores, and without their ties where they saturate
+        scores = self._scores(logits) if self.selection_bias is None else self._scores(logits) + self.selection_bias
+        if not limited:
+            return scores
+        grouped = scores.unflatten(-1, (spec.expert_groups, -1))
+        merit = grouped.gather(-1, _top_k(grouped, min(2, grouped.shape[-1]))).sum(-1)  # [B, T, groups]
+        group = torch.arange(spec.expert_groups, device=logits.device).unsqueeze(-1)
+        kept = (group == _top_k(merit, spec.top_groups).unsqueeze(-2)).any(-1, keepdim=True)
+        return grouped.masked_fill(~kept, -torch.inf).flatten(-2)
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.spec.scores_by_sigmoid else logits.softmax(-1)
+
+    def _weights(self, logits: Tensor, choices: Tensor) -> Tensor:
+        if not self.spec.renormalize:
+            return self._scores(logits).gather(-1, choices) * self.spec.routed_scale
+        chosen = logits.gather(-1, choices)  # through logarithms, since the scores' sum may underflow
+        return (F.logsigmoid(chosen) if self.spec.scores_by_sigmoid else chosen).softmax(-1) * self.spec.routed_scale
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast to 16 bits spares the selection bias, whose small differences decide the routes."""
+        bias = self.selection_bias
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if bias is not None and self.selection_bias is not None and self.selection_bias.itemsize < bias.itemsize:
+            self.selection_bias = bias.to(self.selection_bias.device, torch.float32)
+        return self
 
 
 @register_block(SwitchSpec)
@@ -61,7 +118,8 @@ class Switch(Routed):
         self.bypass = Linear(width, width) if spec.soft_bypass else None
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
-        weight, choice = self.route(x, context)  # [B, T, 1]
+        logits, choice = self.route(x, context)
+        weight = logits.softmax(-1).gather(-1, choice)  # [B, T, 1]
         served = context.mask.unsqueeze(-1)
         if self.spec.expert_capacity:
             served = served & self._within_capacity(choice, state["load"], context.in_prompt.unsqueeze(-1))

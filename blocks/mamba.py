@@ -1,23 +1,20 @@
 """Mamba's selective state-space block. D is the number of channels, N the states of each."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from blockloom.specs.kinds import MambaSpec
 
 from . import ops
-from .contract import Block, Context, State, register_block
+from .contract import Context, State, register_block
+from .convolved import Convolved, fresh_step_bias
 from .linear import Linear
 from .mlp import ACTIVATIONS
 from .norm import Norm
 
-_FRESH_STEPS = (1e-3, 1e-1)  # the range of time steps in a fresh model, from the Mamba paper
-
 
 @register_block(MambaSpec)
-class Mamba(Block):
+class Mamba(Convolved):
     """Channels are the last axis of every tensor, parameters included, so that they lie along vector lanes."""
 
     def __init__(self, spec: MambaSpec, width: int, eps: float) -> None:
@@ -25,8 +22,7 @@ class Mamba(Block):
         inner, rank = spec.expand * width, spec.rank(width)
         self.selection = (rank, spec.state_size, spec.state_size)
         self.in_proj = Linear(width, 2 * inner, spec.bias)
-        self.conv_weight = nn.Parameter(torch.empty(spec.conv_size, inner))
-        self.conv_bias = nn.Parameter(torch.empty(inner)) if spec.conv_bias else None
+        self.add_convolution(inner, spec.conv_bias)
         self.x_proj = Linear(inner, sum(self.selection))
         self.dt_norm, self.b_norm, self.c_norm = (
             Norm(size, eps) if spec.inner_norms else nn.Identity() for size in self.selection
@@ -39,22 +35,14 @@ class Mamba(Block):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        def uniform(like: Tensor, low: float, high: float) -> Tensor:
-            return torch.empty_like(like, dtype=torch.float32).uniform_(low, high)
-
-        bound = self.spec.conv_size**-0.5
-        self.conv_weight.copy_(uniform(self.conv_weight, -bound, bound))
-        if self.conv_bias is not None:
-            self.conv_bias.zero_()
-        step = uniform(self.dt_bias, *map(math.log, _FRESH_STEPS)).exp()
-        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
+        super().reset_parameters()
+        self.dt_bias.copy_(fresh_step_bias(self.dt_bias))
         self.A_log.copy_(torch.arange(1.0, self.spec.state_size + 1).log().unsqueeze(1))
         self.D.fill_(1)
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         u, gate = self.in_proj(x).chunk(2, dim=-1)  # [B, T, D]
-        u = ops.causal_conv(u, self.conv_weight, self.conv_bias, state["conv"], context.counts)
-        u = ACTIVATIONS[self.spec.activation](u)
+        u = ACTIVATIONS[self.spec.activation](self.convolve(u, state, context))
         dt, b, c = self.x_proj(u).split(self.selection, dim=-1)
         dt, b, c = self.dt_proj(self.dt_norm(dt)), self.b_norm(b), self.c_norm(c)
         y = ops.selective_scan(u, dt, b, c, gate, self.A_log, self.D, self.dt_bias, state["ssm"], context.counts)

@@ -7,22 +7,28 @@ from .ops import widen
 
 
 class Norm(nn.Module):
-    """RMSNorm; if `centered`, LayerNorm with a bias."""
+    """RMSNorm; if `centered`, LayerNorm with a bias.
 
-    def __init__(self, width: int, eps: float, centered: bool = False) -> None:
+    A `zero_centered` norm multiplies by `1 + weight`. Each of `groups` equal runs of channels has its own statistics.
+    """
+
+    def __init__(
+        self, width: int, eps: float, centered: bool = False, *, zero_centered: bool = False, groups: int = 1
+    ) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self.zero_centered, self.groups = eps, zero_centered, groups
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if centered else None
 
     def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
+        nn.init.constant_(self.weight, 0 if self.zero_centered else 1)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = widen(x)
+        y = widen(x) if self.groups == 1 else widen(x).unflatten(-1, (self.groups, -1))
         if self.bias is not None:
             y = y - y.mean(-1, keepdim=True)
-        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps) * self.weight
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps)
+        y = y.reshape(x.shape) * (1 + widen(self.weight) if self.zero_centered else self.weight)
         return (y if self.bias is None else y + self.bias).to(x.dtype)

@@ -8,7 +8,12 @@ from blockloom.specs import BlockSpec, ModelSpec
 
 
 def _norm(spec: ModelSpec) -> Norm:
-    return Norm(spec.hidden_size, spec.norm.eps, centered=spec.norm.type == "layer")
+    norm = spec.norm
+    return Norm(spec.hidden_size, norm.eps, centered=norm.type == "layer", zero_centered=norm.zero_centered)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
 
 
 def position_table(spec: ModelSpec) -> Embedding | None:
@@ -20,7 +25,7 @@ class Residual(nn.Module):
 
     def __init__(self, spec: ModelSpec, block: BlockSpec, adds_positions: bool) -> None:
         super().__init__()
-        self.placement = spec.norm.placement
+        self.placement, self.branch_scale = spec.norm.placement, spec.residual_scale
         self.positions = position_table(spec) if adds_positions else None
         self.norm = _norm(spec)
         self.block = build_block(block, spec.hidden_size, spec.norm.eps)
@@ -29,10 +34,10 @@ class Residual(nn.Module):
         if self.positions is not None:
             x = x + self.positions.lookup(context.positions, x.dtype)
         if self.placement == "pre":
-            return x + self.block(self.norm(x), state, context)
+            return x + scaled(self.block(self.norm(x), state, context), self.branch_scale)
         if self.placement == "post_branch":
-            return x + self.norm(self.block(x, state, context))
-        return self.norm(x + self.block(x, state, context))
+            return x + scaled(self.norm(self.block(x, state, context)), self.branch_scale)
+        return self.norm(x + scaled(self.block(x, state, context), self.branch_scale))
 
 
 class Spout(nn.Module):
@@ -59,7 +64,7 @@ class Head(nn.Module):
         super().__init__()
         head, width = spec.head, spec.hidden_size
         outputs = head.num_labels or spec.vocab_size
-        self.activation = head.projection or ""
+        self.activation, self.logit_scale = head.projection or "", 1 / head.logit_divisor
         self.norm = _norm(spec) if spec.norm.final else None
         self.projection = Linear(width, width, bias=True) if head.projection else None
         self.out = None if head.tied else Linear(width, outputs, precise=head.num_labels is not None)
@@ -75,5 +80,5 @@ class Head(nn.Module):
         return x if self.projection is None else ACTIVATIONS[self.activation](self.projection(x))
 
     def logits(self, hidden: Tensor, embedding: Embedding) -> Tensor:
-        logits = (embedding if self.out is None else self.out)(hidden)
+        logits = scaled((embedding if self.out is None else self.out)(hidden), self.logit_scale)
         return logits if self.logit_bias is None else logits + self.logit_bias

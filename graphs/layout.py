@@ -35,10 +35,10 @@ class Packing:
             return x
         return x.new_zeros(len(x), self.length, *x.shape[2:]).index_put((_rows(x), self.order), self._without_pads(x))
 
-    def unpack_attention(self, weights: Tensor, context: Context, lengths: Tensor) -> Tensor:
+    def unpack_attention(self, weights: Tensor, context: Context) -> Tensor:
         """Weights over cache entries, as weights over the entries from before this call and then its own columns."""
         weights = torch.nn.functional.pad(weights.permute(0, 3, 2, 1), (0, 0, 0, 0, 0, 1))  # [B, entries + 1, T, H]
-        zero = weights.shape[1] - 1
+        zero, lengths = weights.shape[1] - 1, context.lengths
         earlier = torch.arange(int(lengths.max()), device=lengths.device)
         earlier = torch.where(earlier < lengths.unsqueeze(1), earlier, zero).clamp(max=zero)
         own = self.unpack(weights[_rows(weights), context.slots.clamp(max=zero)])
@@ -78,6 +78,7 @@ def locate(
     return Context(
         mask=mask,
         counts=counts,
+        lengths=lengths.clone(),  # the caller goes on to advance its own
         positions=(start + column) * mask,
         slots=torch.where(slots < max_length, slots, slots - max_length),  # only pads wrap, and they write nothing
         visible=torch.where(mask, visible, 1),

@@ -54,9 +54,10 @@ def router_losses(routings: Sequence[Routing], mask: Tensor) -> tuple[Tensor, Te
         spec = pool[0].spec
         logits = torch.stack([routing.logits for routing in pool])  # [layers, B, T, E]
         choices = torch.stack([routing.choices for routing in pool])
+        probabilities = torch.stack([routing.probabilities for routing in pool])
         weight = mask.unsqueeze(-1).to(logits.dtype) / (len(pool) * mask.sum().clamp(min=1))  # averages real tokens
         asked = (torch.zeros_like(logits).scatter(-1, choices, 1.0) * weight).sum((0, 1, 2))
-        balance = spec.num_experts * (asked * (logits.softmax(-1) * weight).sum((0, 1, 2))).sum()
+        balance = spec.num_experts * (asked * (probabilities * weight).sum((0, 1, 2))).sum()
         z = (logits.logsumexp(-1, keepdim=True).square() * weight).sum()
         weighted = spec.balance_loss_weight * balance + spec.z_loss_weight * z
         terms.append(torch.stack([balance, z, weighted]) * (len(pool) / len(routings)))

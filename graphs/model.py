@@ -17,7 +17,7 @@ from blockloom.specs.kinds import RoutedSpec
 from . import inputs, losses
 from .cache import Cache
 from .devices import require_memory
-from .layers import Head, Residual, Spout, position_table
+from .layers import Head, Residual, Spout, position_table, scaled
 from .layout import Packing, locate
 
 
@@ -88,6 +88,7 @@ class Model(nn.Module):
         """The first layer's input, from ids [B, T] or embeddings [B, T, W]."""
         dtype = activation_dtype(self.dtype, tokens.device)
         x = tokens.to(dtype) if tokens.ndim == 3 else self.embedding.lookup(tokens, dtype)
+        x = scaled(x, self.spec.embedding_scale)
         return x if self.positions is None else x + self.positions.lookup(context.positions, dtype)
 
     def pour(self, spout: Tensor, cache: Cache) -> None:
@@ -149,8 +150,7 @@ class Model(nn.Module):
             cache = cache or Cache.allocate(spec, rows, packed.shape[1] + (spout is not None), self.dtype, device)
             if spout is not None:
                 self.pour(spout, cache)
-            before = cache.lengths.clone()
-            context = locate(before, packing.counts, packed.shape[1], cache.max_length, prefix)
+            context = locate(cache.lengths, packing.counts, packed.shape[1], cache.max_length, prefix)
             if position_ids is not None:
                 context.positions = position_ids
             routes = output_router_logits or (labels is not None and self._weighs_routers)
@@ -169,7 +169,7 @@ class Model(nn.Module):
             if output_hidden_states:
                 output.hidden_states = (*history, output.last_hidden_state)
             if record.attentions is not None:
-                output.attentions = tuple(packing.unpack_attention(w, context, before) for w in record.attentions)
+                output.attentions = tuple(packing.unpack_attention(w, context) for w in record.attentions)
             if output_router_logits:
                 output.router_logits = tuple(packing.unpack(routing.logits) for routing in record.routings or ())
             return output

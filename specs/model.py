@@ -75,6 +75,10 @@ class ModelSpec(Frozen):
     """Accept a steering vector."""
     head: HeadSpec = HeadSpec()
     """The output head."""
+    embedding_scale: Positive = 1.0
+    """Multiplies the tokens' embeddings, `inputs_embeds` too, before positions are added."""
+    residual_scale: Positive = 1.0
+    """Multiplies every branch before it is added to the residual stream."""
     init_std: Positive = 0.02
     """The standard deviation of fresh weights."""
 
@@ -131,7 +135,7 @@ class ModelSpec(Frozen):
             yield f"schedule: no rule puts a block in layer {empty[0]} ({len(empty)} of {self.num_layers} are empty)"
         used = [placed.block for placed in self.placements]
         if self.prefix_lm and not any(block.reads_prefix for block in used):
-            yield "prefix_lm: needs an attention layer, since only attention can look ahead"
+            yield "prefix_lm: needs an attention layer without a window, since nothing else can look ahead"
         if self.spout and not any(block.spout_size(self.hidden_size) for block in used):
             yield "spout: needs an attention layer, since the spout becomes a key and a value"
 

@@ -18,6 +18,8 @@ class NormSpec(Frozen):
     """Added to the variance, in the blocks' own norms too."""
     final: Flag = True
     """One more norm after the last layer."""
+    zero_centered: Flag = False
+    """Multiply by `1 + weight`, with fresh weights of zero."""
 
     def parameters(self, width: int) -> int:
         return width * (2 if self.type == "layer" else 1)
@@ -41,6 +43,8 @@ class HeadSpec(Frozen):
     """First apply a square linear map with a bias, then this activation."""
     logit_bias: Flag = False
     """Add a stored, untrained bias to the logits."""
+    logit_divisor: Positive = 1.0
+    """Divides the logits, before that bias."""
     num_labels: Size | None = None
     """Classify each row, by its last token, in place of predicting tokens."""
     problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None

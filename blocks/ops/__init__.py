@@ -3,6 +3,7 @@
 from .attention import apply_weights, attention, attention_weights, store_entries
 from .conv import causal_conv
 from .dispatch import activation_dtype, reference_ops, widen
+from .linear_attention import linear_attention
 from .matmul import expert_linear, linear
 from .scan import selective_scan
 
@@ -14,6 +15,7 @@ __all__ = [
     "causal_conv",
     "expert_linear",
     "linear",
+    "linear_attention",
     "reference_ops",
     "selective_scan",
     "store_entries",

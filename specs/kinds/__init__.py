@@ -2,16 +2,22 @@
 
 from .attention import AttentionSpec, RopeScaling, RopeSpec
 from .feed_forward import ExtSpec, MLPSpec, MoESpec, RoutedSpec, SwitchSpec
+from .gated_delta import GatedDeltaSpec
 from .mamba import MambaSpec
+from .mamba2 import Mamba2Spec
+from .short_conv import ShortConvSpec
 
 __all__ = [
     "AttentionSpec",
     "ExtSpec",
+    "GatedDeltaSpec",
     "MLPSpec",
+    "Mamba2Spec",
     "MambaSpec",
     "MoESpec",
     "RopeScaling",
     "RopeSpec",
     "RoutedSpec",
+    "ShortConvSpec",
     "SwitchSpec",
 ]

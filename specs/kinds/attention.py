@@ -1,9 +1,10 @@
 """The spec of softmax attention."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ..base import Flag, Frozen, Positive, Rate, Size, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
@@ -12,31 +13,56 @@ from ..block import BlockSpec, StateSpec, register_spec
 class RopeScaling(Frozen):
     """Slows rotary frequencies, to stretch a model over a longer context than it was trained on."""
 
-    type: Literal["linear", "llama3"]
-    """`linear` slows every frequency; `llama3` only those whose wavelength nears `original_length`."""
+    type: Literal["linear", "llama3", "yarn"]
+    """`linear` slows every frequency; `llama3` and `yarn` only those whose wavelength nears `original_length`."""
     factor: Positive
     """How many times slower."""
     original_length: Size = 8192
-    """`llama3`: the context length before stretching."""
+    """`llama3` and `yarn`: the context length before stretching."""
     low_freq_factor: Positive = 1.0
     """`llama3`: frequencies that turn fewer times than this in `original_length` are fully slowed."""
     high_freq_factor: Positive = 4.0
     """`llama3`: frequencies that turn more times than this are kept."""
+    beta_slow: Positive = 1.0
+    """`yarn`: frequencies that turn fewer times than this in `original_length` are fully slowed."""
+    beta_fast: Positive = 32.0
+    """`yarn`: frequencies that turn more times than this are kept."""
+    truncate: Flag = True
+    """`yarn`: widen the ramp between those two to whole pairs."""
+    attention_factor: Positive | None = None
+    """`yarn`: multiplies the rotated part of queries and keys; `1 + 0.1 ln(factor)`, and at least 1, if unset."""
+
+    @property
+    def magnitude(self) -> float:
+        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
+        if self.beta_fast < self.beta_slow:
+            raise ValueError("beta_fast must not be below beta_slow")
         return self
 
 
 class RopeSpec(Frozen):
-    """Rotary positions, pairing each head's first half with its second."""
+    """Rotary positions, pairing the first half of each head's rotated part with the second."""
 
     theta: Positive = 10000.0
     """The base of the frequencies."""
     scaling: RopeScaling | None = None
     """Context stretching."""
+    fraction: Annotated[float, Field(strict=True, gt=0, le=1)] = 1.0
+    """The share of each head that is rotated, from its start and rounded down."""
+
+    def rotated(self, head_size: int) -> int:
+        return int(head_size * self.fraction)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.scaling and self.scaling.type == "yarn" and self.theta <= 1:
+            raise ValueError("yarn needs a theta above 1")
+        return self
 
 
 @register_spec
@@ -56,6 +82,18 @@ class AttentionSpec(BlockSpec):
     """Rotary positions: `true`, or their settings. Unset, the block knows no positions."""
     bias: Flag = False
     """Biases on the four projections."""
+    out_bias: Flag | None = None
+    """A bias on the output projection; as `bias` if unset."""
+    window: Size | None = None
+    """A token sees this many tokens, its own and the latest before it, and the cache holds no more."""
+    qk_norm: Flag = False
+    """RMS norms on each head's query and key, before the rotation."""
+    qk_norm_zero_centered: Flag = False
+    """Those norms multiply by `1 + weight`."""
+    output_gate: Flag = False
+    """Multiply the attended values by the sigmoid of one more projection."""
+    scale: Positive | None = None
+    """What multiplies the scores; one over the root of the head size if unset."""
     dropout: Rate = 0.0
     """Dropout on the attention weights, in training."""
 
@@ -69,8 +107,21 @@ class AttentionSpec(BlockSpec):
         return self.num_kv_heads or self.num_heads
 
     @property
+    def projected_heads(self) -> int:
+        """Queries, gates, keys and values."""
+        return self.num_heads * (1 + self.output_gate) + 2 * self.kv_heads
+
+    @property
+    def has_out_bias(self) -> bool:
+        return self.bias if self.out_bias is None else self.out_bias
+
+    @property
     def reads_prefix(self) -> bool:
-        return True
+        return self.window is None  # a window looks back only
+
+    def entries(self, length: int) -> int:
+        """How many of `length` tokens the last one sees."""
+        return min(length, self.window or length)
 
     @property
     def maskable_heads(self) -> int:
@@ -84,19 +135,21 @@ class AttentionSpec(BlockSpec):
             raise ValueError(f"num_heads ({self.num_heads}) must divide hidden_size ({width}), or set head_dim")
         if self.num_heads % self.kv_heads:
             raise ValueError(f"num_kv_heads ({self.kv_heads}) must divide num_heads ({self.num_heads})")
-        if self.rope and self.head_size(width) % 2:
-            raise ValueError(f"rotary positions need an even head size, not {self.head_size(width)}")
+        if self.rope and ((rotated := self.rope.rotated(self.head_size(width))) % 2 or not rotated):
+            what = "head size" if self.rope.fraction == 1 else "head size times rope.fraction, of at least 2"
+            raise ValueError(f"rotary positions need an even {what}, not {rotated}")
 
     def parameters(self, width: int) -> int:
         head = self.head_size(width)
-        qkv = linear_size(width, (self.num_heads + 2 * self.kv_heads) * head, self.bias)
-        return qkv + linear_size(self.num_heads * head, width, self.bias)
+        qkv = linear_size(width, self.projected_heads * head, self.bias)
+        return qkv + 2 * head * self.qk_norm + linear_size(self.num_heads * head, width, self.has_out_bias)
 
     def flops(self, width: int, context: int) -> int:
-        return super().flops(width, context) + 4 * context * self.num_heads * self.head_size(width)
+        return super().flops(width, context) + 4 * self.entries(context) * self.num_heads * self.head_size(width)
 
     def state(self, width: int, max_length: int) -> Mapping[str, StateSpec]:
-        entries = StateSpec((self.kv_heads, max_length, self.head_size(width)), "weights", token_axis=1)
+        shape = self.kv_heads, self.entries(max_length), self.head_size(width)
+        entries = StateSpec(shape, "weights", token_axis=1, wraps=self.window is not None)
         return {"keys": entries, "values": entries}
 
     def spout_size(self, width: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from ..base import Activation, DtypeName, Flag, Rate, Size, Weight, linear_size
+from ..base import Activation, DtypeName, Flag, Positive, Rate, Size, Weight, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
 
 
@@ -56,7 +56,7 @@ class ExtSpec(FeedForwardSpec):
 
 
 class RoutedSpec(FeedForwardSpec):
-    """Experts behind a softmax router."""
+    """Experts behind a router."""
 
     num_experts: Size
     """Experts in the block."""
@@ -75,11 +75,21 @@ class RoutedSpec(FeedForwardSpec):
     def experts_per_token(self) -> int:
         raise NotImplementedError
 
+    @property
+    def scores_by_sigmoid(self) -> bool:
+        return False
+
+    def expert_width(self, width: int) -> int:
+        """The size of an expert's input and output."""
+        return width
+
     def parameters(self, width: int) -> int:
-        return self.num_experts * self.mlp_parameters(width) + linear_size(width, self.num_experts, self.router_bias)
+        experts = self.num_experts * self.mlp_parameters(self.expert_width(width))
+        return experts + linear_size(width, self.num_experts, self.router_bias)
 
     def active_parameters(self, width: int) -> int:
-        return self.parameters(width) - (self.num_experts - self.experts_per_token) * self.mlp_parameters(width)
+        idle = self.num_experts - self.experts_per_token
+        return self.parameters(width) - idle * self.mlp_parameters(self.expert_width(width))
 
 
 @register_spec
@@ -91,6 +101,38 @@ class MoESpec(RoutedSpec):
     """The experts that each token visits."""
     renormalize: Flag = False
     """Scale the chosen experts' weights to sum to one. Mixtral does, Jamba doesn't."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    """From the router's logits to the experts' weights. A softmax after the choice is `softmax` with `renormalize`."""
+    selection_bias: Flag = False
+    """Add a stored, untrained bias to the scores when choosing experts, but not when weighing them."""
+    expert_groups: Size = 1
+    """Equal runs of experts, each ranked by the sum of its two best scores."""
+    top_groups: Size | None = None
+    """The best groups, among which a token chooses its experts; all if unset."""
+    routed_scale: Positive = 1.0
+    """Multiplies the chosen experts' weights, after any renormalising."""
+    shared_size: Size | None = None
+    """The intermediate size of one more expert, which every token visits."""
+    shared_gate: Flag = False
+    """Multiply the shared expert by the sigmoid of a projection to one number."""
+    latent_size: Size | None = None
+    """The routed experts work at this width, between two projections that they share."""
+    shared_bias: Flag = False
+    """Biases on the shared expert and on the latent projections."""
+
+    @property
+    def scores_by_sigmoid(self) -> bool:
+        return self.scoring == "sigmoid"
+
+    @property
+    def shared_expert(self) -> MLPSpec | None:
+        if self.shared_size is None:
+            return None
+        alike = self.model_dump(include={"activation", "gated", "dropout"})
+        return MLPSpec(intermediate_size=self.shared_size, bias=self.shared_bias, **alike)
+
+    def expert_width(self, width: int) -> int:
+        return self.latent_size or width
 
     @property
     def experts_per_token(self) -> int:
@@ -99,6 +141,23 @@ class MoESpec(RoutedSpec):
     def check(self, width: int) -> None:
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k ({self.top_k}) is more than num_experts ({self.num_experts})")
+        if self.num_experts % self.expert_groups:
+            raise ValueError(f"expert_groups ({self.expert_groups}) must divide num_experts ({self.num_experts})")
+        groups = self.top_groups or self.expert_groups
+        if groups > self.expert_groups:
+            raise ValueError(f"top_groups ({groups}) is more than expert_groups ({self.expert_groups})")
+        if self.top_k > (eligible := groups * self.num_experts // self.expert_groups):
+            raise ValueError(f"top_k ({self.top_k}) is more than the {eligible} experts in top_groups ({groups})")
+        if self.shared_gate and self.shared_size is None:
+            raise ValueError("shared_gate belongs to a shared expert: set shared_size too")
+
+    def parameters(self, width: int) -> int:
+        count = super().parameters(width)
+        if shared := self.shared_expert:
+            count += shared.parameters(width) + self.shared_gate * width
+        if latent := self.latent_size:
+            count += linear_size(width, latent, self.shared_bias) + linear_size(latent, width, self.shared_bias)
+        return count
 
 
 @register_spec

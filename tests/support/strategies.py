@@ -31,7 +31,22 @@ _VALUES = {
     "dt_rank": [3, 9],
     "conv_size": [4, 3, 2, 1],
     "expand": [2, 3, 1],
-    "num_experts": [5, 3, 1],
+    "num_experts": [6, 5, 3, 1],
+    "expert_groups": [1, 1, 2, 3],
+    "top_groups": [1, 1, 2],
+    "shared_size": [21],
+    "latent_size": [15],
+    "num_groups": [2, 1, 3],
+    "num_key_heads": [2, 1, 3],
+    "value_dim": [9, 13],
+    "window": [3, 5, 2, 1],
+    "fraction": [1.0, 0.6, 0.3],
+    "min_step": [0.0, 0.25],
+    "max_step": [1.0],
+    "low_freq_factor": [0.25, 1.0],
+    "high_freq_factor": [2.0, 0.5],
+    "beta_slow": [0.25, 1.0],
+    "beta_fast": [2.0, 8.0],
     "top_k": [2, 3, 1],
     "expert_capacity": [2, 1, 3],
     "size": [13],
@@ -133,7 +148,8 @@ def model_specs(draw, kind=None, max_layers=3, **fixed):
     data["norm"] = draw(instances(NormSpec))
     data["learned_positions"] = draw(st.sampled_from([MAX_TOKENS + 1, None]))
     head = {"tied": st.booleans(), "projection": st.sampled_from(["silu", None]), "logit_bias": st.booleans()}
-    data["head"] = draw(st.fixed_dictionaries(head))
+    data["head"] = draw(st.fixed_dictionaries(head | {"logit_divisor": st.sampled_from([1.0, 3.0])}))
+    data["embedding_scale"], data["residual_scale"] = draw(st.sampled_from([(1.0, 1.0), (1.5, 0.6)]))
     return load_spec(data | fixed)
 
 

@@ -1,0 +1,39 @@
+"""What the blocks that start with a causal convolution share."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from . import ops
+from .contract import Block, Context, State
+
+_FRESH_STEPS = (1e-3, 1e-1)  # the range of time steps in a fresh model, from the Mamba paper
+
+
+class Convolved(Block):
+    """A block with a depthwise convolution over `spec.conv_size` tokens, whose window is its state `conv`."""
+
+    def add_convolution(self, channels: int, bias: bool) -> None:
+        self.conv_weight = nn.Parameter(torch.empty(self.spec.conv_size, channels))
+        self.conv_bias = nn.Parameter(torch.empty(channels)) if bias else None
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        bound = self.spec.conv_size**-0.5
+        self.conv_weight.copy_(uniform(self.conv_weight, -bound, bound))
+        if self.conv_bias is not None:
+            self.conv_bias.zero_()
+
+    def convolve(self, x: Tensor, state: State, context: Context) -> Tensor:
+        return ops.causal_conv(x, self.conv_weight, self.conv_bias, state["conv"], context.counts)
+
+
+def uniform(like: Tensor, low: float, high: float) -> Tensor:
+    """Drawn in float32, so that a seed gives the same model in every dtype."""
+    return torch.empty_like(like, dtype=torch.float32).uniform_(low, high)
+
+
+def fresh_step_bias(like: Tensor) -> Tensor:
+    """Biases whose softplus is spread evenly over the logarithms of fresh time steps."""
+    return uniform(like, *map(math.log, _FRESH_STEPS)).exp().expm1().log()

@@ -1,0 +1,51 @@
+"""Mamba-2: for each head, `h = exp(step * A) * h + step * outer(b, u)` and `y = c . h + D * u`.
+
+H is the number of heads, P their channels, G the groups of heads that share b and c, N the states of a channel.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from blockloom.specs.kinds import Mamba2Spec
+
+from . import ops
+from .contract import Context, State, register_block
+from .convolved import Convolved, fresh_step_bias, uniform
+from .linear import Linear
+from .mlp import ACTIVATIONS
+from .norm import Norm
+from .ops import widen
+
+
+@register_block(Mamba2Spec)
+class Mamba2(Convolved):
+    """The rows of `in_proj` are the gate, u, b, c and the time step."""
+
+    def __init__(self, spec: Mamba2Spec, width: int, eps: float) -> None:
+        super().__init__(spec, width, eps)
+        inner, convolved, selection = spec.channels(width), spec.conv_channels(width), spec.num_groups * spec.state_size
+        self.projected, self.convolved = (inner, convolved, spec.num_heads), (inner, selection, selection)
+        self.in_proj = Linear(width, sum(self.projected), spec.bias)
+        self.add_convolution(convolved, spec.conv_bias)
+        self.dt_bias, self.A_log, self.D = (nn.Parameter(torch.empty(spec.num_heads)) for _ in range(3))
+        self.norm = Norm(inner, eps, groups=spec.num_groups if spec.grouped_norm else 1)
+        self.out_proj = Linear(inner, width, spec.bias)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.dt_bias.copy_(fresh_step_bias(self.dt_bias))
+        self.A_log.copy_(uniform(self.A_log, 1, 16).log())
+        self.D.fill_(1)
+
+    def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
+        spec = self.spec
+        gate, mixed, dt = self.in_proj(x).split(self.projected, dim=-1)
+        u, b, c = ACTIVATIONS[spec.activation](self.convolve(mixed, state, context)).split(self.convolved, dim=-1)
+        u = u.unflatten(-1, (spec.num_heads, -1))  # [B, T, H, P]
+        b, c = b.unflatten(-1, (spec.num_groups, -1)), c.unflatten(-1, (spec.num_groups, -1))  # [B, T, G, N]
+        step = F.softplus(widen(dt) + self.dt_bias).clamp(spec.min_step, spec.max_step)  # [B, T, H]
+        y = ops.linear_attention(c, b, u, -widen(self.A_log).exp() * step, step, state["ssm"], context.counts)
+        y = (y + self.D.unsqueeze(-1) * u).flatten(2)
+        return self.out_proj(self.norm(y * F.silu(widen(gate))).to(x.dtype))

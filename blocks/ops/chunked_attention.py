@@ -1,0 +1,101 @@
+"""Linear attention in chunks, for any device: matrix products within each, and the recurrence only between them.
+
+It is one opaque op to the compiler, so a graph's size doesn't depend on the length. The backward pass keeps only the
+inputs, and computes the rest again. An exported program gets the plain operations instead.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+
+
+def chunked_attention(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, h: Tensor, delta: bool
+) -> tuple[Tensor, Tensor]:
+    """What `sequential_attention` gives."""
+    return (_attend if torch.compiler.is_exporting() else _forward)(q, k, v, log_decay, rate, h, delta)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, h: Tensor, delta: bool
+) -> tuple[Tensor, Tensor]:
+    length, groups = q.shape[1:3]
+    size = min(CHUNK, length)
+
+    def chunks(x: Tensor) -> Tensor:
+        """[B, T, heads, d] to [B, chunks, G, heads / G, size, d]. Added tokens neither decay nor write."""
+        x = F.pad(x, (0, 0, 0, 0, 0, -length % size)) if length % size else x
+        return x.unflatten(2, (groups, -1)).unflatten(1, (-1, size)).permute(0, 1, 3, 4, 2, 5)
+
+    q, k, v, log_decay, rate = map(chunks, (q, k, v, log_decay.unsqueeze(-1), rate.unsqueeze(-1)))
+    token = torch.arange(size, device=q.device)
+    lag = token.unsqueeze(1) - token
+    # What is left at token t of a write at s, summed from s on: a difference of running sums would lose digits.
+    between = torch.where(lag > 0, log_decay, 0).cumsum(-2).exp() * (lag >= 0)  # [..., t, s]
+    from_start = log_decay.cumsum(-2).exp()
+    lasting_keys = between[..., -1:, :] * k.mT  # [..., N, s], at the chunk's end
+
+    writes = rate * v
+    if delta:  # a write is corrected by the chunk's earlier ones, and by the state at its start
+        corrected = _unit_inverse(rate * between * (k @ k.mT))
+        writes, recalls = corrected @ writes, (corrected @ (rate * from_start * k)).unbind(1)
+    h, starts, written = h.unflatten(1, (groups, -1)), [], []
+    pieces = (tensor.unbind(1) for tensor in (from_start[..., -1:, :], lasting_keys, writes))
+    for index, (fade, keys, write) in enumerate(zip(*pieces, strict=True)):
+        starts.append(h)
+        written.append(write - recalls[index] @ h if delta else write)
+        h = fade * h + keys @ written[-1]
+    y = from_start * (q @ torch.stack(starts, dim=1)) + (between * (q @ k.mT)) @ torch.stack(written, dim=1)
+    return y.permute(0, 1, 4, 2, 3, 5).flatten(3, 4).flatten(1, 2)[:, :length], h.flatten(1, 2)
+
+
+def _unit_inverse(m: Tensor) -> Tensor:
+    """The inverse of the matrix that has ones on its diagonal and `m` below it.
+
+    Each round joins pairs of inverted diagonal blocks. A power series would be shorter, but overflows when keys repeat.
+    """
+    index = torch.arange(m.shape[-1], device=m.device)
+    inverse, size = (index.unsqueeze(1) == index).to(m.dtype), 1
+    while size < m.shape[-1]:
+        block = index // size
+        joins = (block.unsqueeze(1) == block + 1) & (block % 2 == 0)
+        inverse, size = inverse - inverse @ (m * joins) @ inverse, 2 * size
+    return inverse
+
+
+@torch.library.custom_op("blockloom::chunked_attention", mutates_args=())
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, h: Tensor, delta: bool
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(q.device.type, enabled=False):
+        y, last = _attend(q, k, v, log_decay, rate, h, delta)
+    return _dense(y), _dense(last)
+
+
+@torch.library.custom_op("blockloom::chunked_attention_backward", mutates_args=())
+def _backward(inputs: list[Tensor], delta: bool, d_y: Tensor, d_h: Tensor) -> list[Tensor]:
+    with torch.autocast(d_y.device.type, enabled=False):
+        pull_back = torch.func.vjp(partial(_attend, delta=delta), *inputs)[1]
+        return [_dense(gradient) for gradient in pull_back((d_y, d_h))]
+
+
+def _dense(x: Tensor) -> Tensor:
+    """With the strides that the compiler was promised, on axes of length one too."""
+    return x.new_empty(x.shape).copy_(x)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.delta = inputs
+    ctx.save_for_backward(*tensors)
+
+
+_forward.register_fake(lambda q, k, v, log_decay, rate, h, delta: (v.new_empty(v.shape), h.new_empty(h.shape)))
+_backward.register_fake(lambda inputs, *_: [tensor.new_empty(tensor.shape) for tensor in inputs])
+_forward.register_autograd(
+    lambda ctx, d_y, d_h: (*_backward(list(ctx.saved_tensors), ctx.delta, d_y, d_h), None), setup_context=_save
+)
