@@ -11,7 +11,8 @@ from einops import rearrange
 from torch import Tensor
 
 from ..cpu import ops as cpu
-from .dispatch import fits_cpu_kernels, wants_reference, widen
+from ..gpu import ops as gpu
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes, wants_reference, widen
 
 
 def store_entries(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Tensor, counts: Tensor) -> None:
@@ -31,6 +32,8 @@ def attention(
         return cpu.attention(cpu.as_rows(q, inner=2), *dense, None if since is None else since.contiguous()).view(
             q.shape
         )
+    if fits_gpu_kernels(q, keys, values) and q.shape[-1] <= gpu.MAX_SIZE:
+        return gpu.attention(q, keys, values, visible, counts, since)
     if wants_reference():
         return apply_weights(attention_weights(q, keys, visible, since), values)
     mask = _visibility(keys, visible, since)
@@ -54,8 +57,8 @@ def apply_weights(weights: Tensor, values: Tensor) -> Tensor:
 
 
 def _visibility(keys: Tensor, visible: Tensor, since: Tensor | None) -> Tensor:
-    """[B, 1, T, entries]. A traced graph has fixed shapes, so it spans the whole cache."""
-    entries = keys.shape[2] if torch.compiler.is_compiling() else int(visible.max())
+    """[B, 1, T, entries]. Where shapes must be fixed, it spans the whole cache."""
+    entries = keys.shape[2] if needs_fixed_shapes(keys) else int(visible.max())
     entry = torch.arange(entries, device=keys.device)
     mask = entry < visible[:, None, :, None]
     return mask if since is None else mask & (entry >= since[:, None, :, None])

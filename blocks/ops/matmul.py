@@ -5,13 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import ops as cpu
-from .dispatch import fits_cpu_kernels
+from ..gpu import ops as gpu
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes
 
 
 def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
     """x [..., K] times weight [N, K]. If it `may_round`, x is rounded to bfloat16 where that is faster."""
     if fits_cpu_kernels(x, weight) and x.shape[-1] == weight.shape[-1]:
         return cpu.matmul(cpu.as_rows(x), weight.contiguous(), None, may_round).view(*x.shape[:-1], len(weight))
+    if weight.dtype.itemsize < x.dtype.itemsize and fits_gpu_kernels(x, weight) and x.shape[-1] == weight.shape[-1]:
+        return gpu.matmul(x, weight, None)
     return F.linear(x, weight.to(x.dtype))
 
 
@@ -21,9 +24,12 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = 
     if fits_cpu_kernels(x, weight) and x.shape[:-2] == choices.shape[:-1] and x.shape[-1] == weight.shape[-1]:
         y: Tensor = cpu.matmul(cpu.as_rows(x), weight.contiguous(), choices.long().flatten().contiguous(), may_round)
         return y.view(*choices.shape, weight.shape[1])
+    if fits_gpu_kernels(x, weight):
+        whole = x.shape[:-2] == choices.shape[:-1] and x.shape[-1] == weight.shape[-1]
+        return gpu.matmul(x if whole else jobs, weight, choices)
     if torch.compiler.is_exporting() and choices.numel() <= 2 * len(weight):
         return _gathered(jobs, weight, choices)
-    return (_masked if torch.compiler.is_compiling() else _grouped)(jobs, weight, choices)
+    return (_masked if needs_fixed_shapes(x) else _grouped)(jobs, weight, choices)
 
 
 def _grouped(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import ops as cpu
+from ..gpu import ops as gpu
 from .associative_scan import associative_scan
-from .dispatch import fits_cpu_kernels, wants_reference
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, wants_reference
 
 
 def selective_scan(
@@ -33,6 +34,8 @@ def selective_scan(
         rows = (cpu.as_rows(tensor.float()) for tensor in inputs)
         y = cpu.scan(*rows, *(weight.contiguous() for weight in weights), state, counts.contiguous())
         return y.view(u.shape).to(u.dtype)
+    if fits_gpu_kernels(state, *inputs, *weights) and len(a_log) <= gpu.MAX_SIZE:
+        return gpu.scan(*inputs, *weights, state, counts)
     dtype = u.dtype
     u, dt, b, c, gate, a_log = (tensor.to(state.dtype) for tensor in (u, dt, b, c, gate, a_log))
     real = torch.arange(u.shape[1], device=u.device) < counts.unsqueeze(1)

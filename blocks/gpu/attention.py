@@ -1,0 +1,103 @@
+"""Flash attention over the filled part of the cache, for prefill and decode alike. Scores are in base 2.
+
+The SHARE query heads of a key head lie side by side in a tile, so that they read each key once between them.
+"""
+
+import triton
+import triton.language as tl
+
+_LOWEST = tl.constexpr(-1e30)  # the largest score before any key; unlike -inf, it can be subtracted from itself
+
+
+@triton.jit
+def _sweep(
+    sums: tl.tensor, mass: tl.tensor, top: tl.tensor, q: tl.tensor,
+    keys: tl.tensor, key_stride: tl.tensor, values: tl.tensor, value_stride: tl.tensor,
+    low: tl.tensor, high: tl.tensor, start: tl.tensor, stop: tl.tensor,
+    SIZE: tl.constexpr, SCALE: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, MASKED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Fold entries `start` to `stop` into the running softmax. Unless MASKED, they are whole tiles that all may see."""
+    s, d = tl.arange(0, KEYS), tl.arange(0, WIDTH)[None, :]
+    for first in range(start, stop, KEYS):
+        entry = first + s
+        present = (d < SIZE) & (entry < stop)[:, None] if MASKED else d < SIZE
+        at = entry.to(tl.int64)[:, None]
+        k = tl.load(keys + at * key_stride + d, present, 0).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        if MASKED:
+            seen = (entry[None, :] >= low[:, None]) & (entry[None, :] < tl.minimum(high, stop)[:, None])
+            scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        v = tl.load(values + at * value_stride + d, present, 0).to(q.dtype)
+        sums = tl.dot(weights.to(q.dtype), v, sums * fade[:, None], input_precision="ieee")
+        mass, top = mass * fade + tl.sum(weights, 1), higher
+    return sums, mass, top
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "entries"])
+def attend(
+    q: tl.tensor, q_stride: tl.tensor,
+    keys: tl.tensor, key_row: tl.tensor, key_head: tl.tensor, key_stride: tl.tensor,
+    values: tl.tensor, value_row: tl.tensor, value_head: tl.tensor, value_stride: tl.tensor,
+    visible: tl.tensor, since: tl.tensor, counts: tl.tensor, parts: tl.tensor, masses: tl.tensor,
+    rows: tl.tensor, tokens: tl.tensor, entries: tl.tensor,
+    GROUPS: tl.constexpr, SHARE: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes QUERIES of one row and key head over its share of the entries that they read. Pads get zeros.
+
+    `parts` is [queries, splits, SIZE]. With several splits, `masses` [queries, splits] takes each one's log weight.
+    """
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # the last tokens have the most to do, so they start first
+    row, head = (program // GROUPS % rows).to(tl.int64), (program % GROUPS).to(tl.int64)
+    query = program // (GROUPS * rows) * QUERIES + tl.arange(0, QUERIES)
+    column, own_head = query // SHARE, head * SHARE + query % SHARE
+    token, exists = row * tokens + column, column < tokens
+    real = exists & (column < tl.load(counts + row))
+    d = tl.arange(0, WIDTH)[None, :]
+    tile = tl.load(q + (token * q_stride + own_head * SIZE)[:, None] + d, real[:, None] & (d < SIZE), 0)
+
+    high = tl.minimum(tl.load(visible + token, real, 0), entries).to(tl.int32)
+    low = tl.zeros_like(high) if since is None else tl.maximum(tl.load(since + token, real, 0), 0).to(tl.int32)
+    end = tl.max(high, 0)
+    begin = tl.min(tl.where(real, low, end), 0)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    span = tl.cdiv(tl.maximum(end - begin, 0), splits * KEYS) * KEYS
+    start = tl.minimum(begin + split * span, end)
+    stop = tl.minimum(start + span, end)
+    # Between these two, every real query sees every entry.
+    clear = tl.minimum(start + tl.cdiv(tl.maximum(tl.max(low, 0) - start, 0), KEYS) * KEYS, stop)
+    ragged = clear + tl.maximum(tl.min(tl.where(real, tl.minimum(high, stop), stop), 0) - clear, 0) // KEYS * KEYS
+
+    keys += row * key_row + head * key_head
+    values += row * value_row + head * value_head
+    sums = tl.zeros((QUERIES, WIDTH), tl.float32)
+    mass, top = tl.zeros((QUERIES,), tl.float32), tl.full((QUERIES,), _LOWEST, tl.float32)
+    edges = start, clear, ragged, stop
+    for stage in tl.static_range(since is None, 3):
+        sums, mass, top = _sweep(
+            sums, mass, top, tile, keys, key_stride, values, value_stride, low, high, edges[stage], edges[stage + 1],
+            SIZE, SCALE, KEYS, WIDTH, stage != 1,
+        )  # fmt: skip
+
+    mass = tl.where(mass > 0, mass, 1.0)
+    part = (token * (GROUPS * SHARE) + own_head) * splits + split
+    result = tl.where(real[:, None], sums / mass[:, None], 0.0)
+    tl.store(parts + part[:, None] * SIZE + d, result, exists[:, None] & (d < SIZE))
+    if masses is not None:
+        tl.store(masses + part, top + tl.log2(mass), exists)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    parts: tl.tensor, masses: tl.tensor, out: tl.tensor, splits: tl.tensor,
+    SIZE: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program averages one query's parts by their weights."""
+    query, split, d = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
+    part = query * splits + split
+    logs = tl.load(masses + part, split < splits, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    results = tl.load(parts + part[:, None] * SIZE + d[None, :], (split < splits)[:, None] & (d < SIZE)[None, :], 0)
+    tl.store(out + query * SIZE + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0), d < SIZE)

@@ -1,0 +1,118 @@
+"""The torch ops that launch the GPU kernels. To a compiler each is opaque: it chooses its kernel when it runs.
+
+The choice depends on shapes alone, and no value comes back to the host, so a CUDA graph can capture every op.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cpu.ops import as_rows
+from . import runtime, tiles
+from .tiles import ceil_div, cover
+
+NAMESPACE = "blockloom_gpu"
+MAX_SIZE = 256  # the largest head or state size; the kernels keep a whole one in registers
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+
+
+def _op(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable[..., None]], Callable[..., Tensor]]:
+    """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`."""
+
+    def decorate(run: Callable[..., None]) -> Any:
+        def op(*arguments: Any) -> Tensor:
+            out = result(*arguments)
+            if out.numel():
+                with torch.cuda.device_of(out):  # Triton launches on the current device
+                    run(out, *arguments)
+            return out
+
+        name = run.__name__
+        _library.define(name + schema, tags=[torch.Tag.needs_exact_strides])
+        _library.impl(name, op, "CUDA")
+        _library.impl(name, op, "CPU")  # for Triton's interpreter
+        _library.impl(name, result, "Meta")
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    return decorate
+
+
+def _strided(x: Tensor, inner: int = 1) -> tuple[Tensor, int]:
+    rows = as_rows(x, inner)
+    return rows, rows.stride(0)
+
+
+def _product(x: Tensor, weight: Tensor, choices: Tensor | None) -> Tensor:
+    return x.new_empty(*(x.shape[:-1] if choices is None else choices.shape), weight.shape[-2])
+
+
+@_op("(Tensor x, Tensor weight, Tensor? choices) -> Tensor", _product)
+def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None) -> None:
+    """`linear`, or with `choices`, `expert_linear`. A job is one row of the output."""
+    (n, k), (x, stride) = weight.shape[-2:], _strided(x)
+    jobs, experts = out.numel() // n, 1 if choices is None else len(weight)
+    operands = x, stride, weight.contiguous(), out, jobs
+    sizes = {"N": n, "K": k, "EXPERTS": experts, "FAN": jobs // len(x)}
+    choices = None if choices is None else choices.contiguous()
+    if tiles.streams(jobs, experts, n):
+        tile = tiles.stream(n, k)
+        runtime.launch("matmul:stream", (jobs * ceil_div(n, tile["OUTPUTS"]),), *operands, choices, **sizes, **tile)
+        return
+    tile = tiles.multiply(jobs, experts, n, max(x.itemsize, weight.itemsize))
+    members, counts, row_tiles = None, None, ceil_div(jobs, tile["JOBS"])
+    if choices is not None:
+        members, counts = x.new_empty(experts + 1, jobs, dtype=torch.int32), x.new_empty(experts + 1, dtype=torch.int32)
+        runtime.launch("matmul:group", (experts + 1,), choices, members, counts, jobs, EXPERTS=experts, JOBS=1024)
+        row_tiles = min(jobs, row_tiles + experts)  # at worst, every group ends in a tile that it barely uses
+    grid = (row_tiles * ceil_div(n, tile["OUTPUTS"]),)
+    plan = members, counts, row_tiles
+    runtime.launch("matmul:multiply", grid, *operands, *plan, GROUPS=cover(experts + 1), **sizes, **tile)
+
+
+@_op(
+    "(Tensor u, Tensor dt, Tensor b, Tensor c, Tensor gate, Tensor a_log, Tensor skip, Tensor dt_bias,"
+    " Tensor(a!) state, Tensor counts) -> Tensor",
+    lambda u, *_: u.new_empty(u.shape),
+)
+def scan(out: Tensor, *arguments: Tensor) -> None:
+    """`selective_scan`."""
+    inputs = [item for tensor in arguments[:5] for item in _strided(tensor)]
+    weights, (state, counts) = [weight.contiguous() for weight in arguments[5:8]], arguments[8:]
+    (rows, states, channels), tokens = state.shape, out.shape[1]
+    tile = tiles.scan(tokens, states, channels)
+    grid = (rows * ceil_div(channels, tile["CHANNELS"]),)
+    rest = state, *state.stride(), counts.contiguous(), out, tokens
+    runtime.launch("scan:scan", grid, *inputs, *weights, *rest, N=states, D=channels, **tile)
+
+
+@_op(
+    "(Tensor q, Tensor keys, Tensor values, Tensor visible, Tensor counts, Tensor? since) -> Tensor",
+    lambda q, *_: q.new_empty(q.shape),
+)
+def attention(
+    out: Tensor, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, counts: Tensor, since: Tensor | None
+) -> None:
+    """`attention`."""
+    (rows, tokens, heads, size), (_, groups, entries, _) = q.shape, keys.shape
+    queries = tokens * heads // groups
+    tile = tiles.attention(queries, size, max(q.itemsize, keys.itemsize, values.itemsize))
+    programs = rows * groups * ceil_div(queries, tile["QUERIES"])
+    splits = tiles.attention_splits(programs, entries)
+    parts, masses = out, None
+    if splits > 1:
+        parts = q.new_empty(rows * tokens * heads, splits, size, dtype=torch.float32)
+        masses = parts.new_empty(parts.shape[:2])
+
+    caches = [cache if cache.stride(-1) == 1 else cache.contiguous() for cache in (keys, values)]
+    inputs = *_strided(q, inner=2), *(item for cache in caches for item in (cache, *cache.stride()[:3]))
+    bounds = [None if bound is None else bound.expand(rows, tokens).contiguous() for bound in (visible, since)]
+    rest = counts.contiguous(), parts, masses, rows, tokens, entries
+    sizes = {"GROUPS": groups, "SHARE": heads // groups, "SIZE": size, "SCALE": math.log2(math.e) * size**-0.5}
+    runtime.launch("attention:attend", (programs, splits), *inputs, *bounds, *rest, **sizes, **tile)
+    if splits > 1:
+        shape = {"SIZE": size, "SPLITS": cover(splits), "WIDTH": tile["WIDTH"], "num_warps": 8 if splits > 32 else 4}
+        runtime.launch("attention:merge", (len(parts),), parts, masses, out, splits, **shape)

@@ -1,0 +1,22 @@
+"""Finding and launching a kernel."""
+
+import importlib
+import importlib.util
+from functools import cache
+from typing import Any
+
+import torch
+
+AVAILABLE = importlib.util.find_spec("triton") is not None and torch.version.hip is None
+
+
+@cache
+def kernel(name: str) -> Any:
+    """The Triton function `module:function` of this package."""
+    module, function = name.split(":")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Queue a kernel on the current stream. The first launch with given constants compiles it."""
+    kernel(name)[grid](*arguments, **constants)

@@ -1,0 +1,61 @@
+"""Each kernel's tile sizes, warps and pipeline stages.
+
+They follow from sizes alone and are never tuned by timing, so a warm-up and a graph capture launch the same kernels.
+They aim to fill an H100 while staying within the 99 KiB of shared memory that consumer cards give a program.
+"""
+
+Tile = dict[str, int]
+
+PROCESSORS = 132  # on an H100
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def cover(size: int, least: int = 1, most: int = 2**30) -> int:
+    """The smallest power of two that holds `size`, within bounds."""
+    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+
+
+def streams(jobs: int, experts: int, n: int) -> bool:
+    """Whether each job should read its weights for itself: few jobs share a matrix, or it is as small as a router's."""
+    return jobs <= max(2, experts // 2) or (n <= 32 and jobs <= 128)
+
+
+def stream(n: int, k: int) -> Tile:
+    outputs = 8 if n >= 32 * PROCESSORS else 4 if n >= 8 * PROCESSORS else 1
+    depth = cover(k, 64, 4096 // outputs)
+    return {"OUTPUTS": 4096 // depth, "DEPTH": depth, "num_warps": 4}
+
+
+def multiply(jobs: int, experts: int, n: int, itemsize: int) -> Tile:
+    """`itemsize` is that of the wider operand."""
+    if itemsize == 4:  # exact float32 has no matrix unit
+        return {"JOBS": 32, "OUTPUTS": cover(n, 16, 64), "DEPTH": 32, "num_warps": 4, "num_stages": 3}
+    share = jobs if experts == 1 else ceil_div(2 * jobs, experts)  # a second tile would read the expert again
+    rows = cover(share, 16, 128)
+    if rows == 128:
+        return {"JOBS": rows, "OUTPUTS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+    outputs = 64 if n * min(jobs, experts) >= 64 * PROCESSORS else 32
+    return {"JOBS": rows, "OUTPUTS": outputs, "DEPTH": 128, "num_warps": 4, "num_stages": 3 if rows == 64 else 4}
+
+
+def scan(tokens: int, states: int, channels: int) -> Tile:
+    chunk, states = 1 if tokens == 1 else 16, cover(states)
+    width = cover(channels, 1, max(1, (1024 if tokens == 1 else 256) // states))
+    return {"CHUNK": chunk, "STATES": states, "CHANNELS": width, "num_warps": 4}
+
+
+def attention(queries: int, size: int, itemsize: int) -> Tile:
+    """`queries` counts those of one row that share a key head."""
+    width = cover(size, 16)
+    row_bytes = max(width, 128) * itemsize
+    rows, keys = cover(queries, 16, 2**15 // row_bytes if itemsize == 2 else 32), 2**14 // row_bytes
+    keys = keys if itemsize == 2 else 16
+    return {"QUERIES": rows, "KEYS": keys, "WIDTH": width, "num_warps": 8 if rows == 128 else 4, "num_stages": 2}
+
+
+def attention_splits(programs: int, entries: int) -> int:
+    """Into how many parts to cut the keys, so that a few queries still occupy the card."""
+    return max(1, min(2 * PROCESSORS // programs, entries // 128, 128))

@@ -1,0 +1,229 @@
+"""Each Triton kernel against its op's reference in float64, on a GPU or in Triton's interpreter.
+
+The interpreter has no bfloat16 arithmetic, runs one program at a time, and is too slow for the larger sizes.
+"""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from helpers import assert_close
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import mixed_batch, mixture, random_model
+
+from blockloom.blocks import ops
+from blockloom.blocks.gpu import runtime
+from blockloom.compile.quantize import inference_copy
+
+# Two roundings to the dtype, at most; in float32, a sum's own. TF32 would be off by 3e-4.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+some = st.sampled_from
+
+
+@pytest.fixture(scope="module", params=list(TOLERANCE), ids=str)
+def dtype(request, device):
+    if request.param == torch.bfloat16 and device.type == "cpu":
+        pytest.skip("the interpreter has no bfloat16")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextmanager
+def launches():
+    """Yields the names of the kernels launched. Their outputs start as NaN, so that a gap shows."""
+    names, launch, new_empty = [], runtime.launch, torch.Tensor.new_empty
+
+    def note(name, *arguments, **constants):
+        names.append(name.partition(":")[2])
+        launch(name, *arguments, **constants)
+
+    def poisoned(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else -99)
+
+    with mock.patch.object(runtime, "launch", note), mock.patch.object(torch.Tensor, "new_empty", poisoned):
+        yield names
+
+
+def values(device, dtype, *shape, layout="dense"):
+    if dtype == torch.int8:
+        return torch.randint(-127, 128, shape, dtype=dtype).to(device)
+    dense = torch.randn(shape).to(device, dtype)
+    if layout == "sliced":
+        return torch.nn.functional.pad(dense, (1, 2), value=torch.nan)[..., 1:-2]
+    return dense.mT.contiguous().mT if layout == "transposed" else dense
+
+
+layouts = some(["dense", "sliced", "transposed"])
+
+
+def reference(op, *arguments):
+    """The op's result, and its arguments afterwards."""
+    wide = [a if a is None else a.to("cpu", torch.float64 if a.is_floating_point() else None) for a in arguments]
+    with ops.reference_ops():
+        return op(*wide), wide
+
+
+def check_product(x, weight, choices, kernels=None):
+    op, arguments = (ops.linear, (x, weight)) if choices is None else (ops.expert_linear, (x, weight, choices))
+    with launches() as names:
+        y = op(*arguments)
+    assert names == kernels if kernels else names
+    assert y.dtype == x.dtype
+    assert_close(y.cpu(), reference(op, *arguments)[0], TOLERANCE[x.dtype])
+    assert choices is None or not y[choices < 0].any()
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "stream"), (2, "stream"), (19, "multiply"), (300, "multiply")])
+@settings(max_examples=3)
+@given(data=st.data(), n=some([37, 70, 130]), k=some([131, 1, 48]), layout=layouts)
+def test_narrow_weights(device, dtype, rows, kernel, data, n, k, layout):
+    stored = data.draw(some([kind for kind in (torch.int8, torch.float16) if kind.itemsize < dtype.itemsize]))
+    x = values(device, dtype, 1, rows, k, layout=layout)
+    check_product(x, values(device, stored, n, k, layout=layout), None, [kernel])
+
+
+@settings(max_examples=12)
+@given(data=st.data(), tokens=some([1, 3, 41]), experts=some([5, 1, 8]), top=some([2, 1, 3]), layout=layouts)
+def test_experts(device, dtype, data, tokens, experts, top, layout):
+    n, k, stored = data.draw(some([37, 5, 70])), data.draw(some([19, 131])), data.draw(some([dtype, torch.int8]))
+    x = values(device, dtype, 1, tokens, data.draw(some([1, top])), k, layout=layout)
+    choices = torch.randint(-1, experts, (1, tokens, top)).to(device)
+    check_product(x, values(device, stored, experts, n, k), choices)
+
+
+@pytest.mark.parametrize("routes", [[2] * 1100, [-1] * 40, [0, 1, 2, -1], [0] * 33 + [1] * 33 + [2, -1]], ids=len)
+def test_lopsided_routes(device, dtype, routes):
+    x, weight = values(device, dtype, len(routes), 1, 9), values(device, dtype, 3, 33, 9)
+    check_product(x, weight, torch.tensor(routes, device=device)[:, None], ["group", "multiply"])
+
+
+def test_a_long_stream(device, dtype):
+    x, weight = values(device, dtype, 2, 1, 4200), values(device, dtype, 4, 3, 4200)
+    check_product(x, weight, torch.tensor([[3], [-1]], device=device), ["stream"])
+
+
+def check_scan(device, dtype, counts, tokens, states, channels, layout="dense"):
+    rows, counts = len(counts), torch.tensor(counts, device=device)
+    real = torch.arange(tokens, device=device) < counts[:, None]
+    sizes = channels, channels, states, states, channels
+    inputs = [values(device, dtype, rows, tokens, size, layout=layout) for size in sizes]
+    weights = [values(device, dtype, *shape) for shape in ((states, channels), (channels,), (channels,))]
+    weights[2] = weights[2] * 4 - 4  # time steps from tiny to large
+    state = values(device, torch.float32, rows, states, channels, layout=layout)
+    before = state.clone()
+    expected, (*_, expected_state, _) = reference(ops.selective_scan, *inputs, *weights, state, counts)
+    for tensor in inputs:
+        tensor[~real] = torch.nan
+    with launches() as names:
+        y = ops.selective_scan(*inputs, *weights, state, counts)
+    assert names == ["scan"]
+    assert y.isfinite().all()
+    assert_close(y[real].cpu(), expected[real.cpu()], TOLERANCE[dtype])
+    assert_close(state.cpu(), expected_state, TOLERANCE[torch.float32])
+    assert torch.equal(state[counts == 0], before[counts == 0])
+
+
+@settings(max_examples=6)
+@given(data=st.data(), tokens=some([19, 1, 16, 33]), states=some([3, 1, 4]), channels=some([5, 1]), layout=layouts)
+def test_scan(device, dtype, data, tokens, states, channels, layout):
+    check_scan(device, dtype, [tokens, data.draw(st.integers(0, tokens))], tokens, states, channels, layout)
+
+
+def test_scan_step_over_several_programs(device, dtype):
+    check_scan(device, dtype, [1, 0, 1], 1, 13, 150)
+
+
+def check_attention(device, dtype, starts, counts, tokens, groups, share, size, spare, window=None, **options):
+    layout, stored = options.get("layout", "dense"), options.get("stored", dtype)
+    starts, counts = (torch.tensor(numbers, device=device) for numbers in (starts, counts))
+    column, rows, entries = torch.arange(tokens, device=device), len(starts), int(starts.max()) + tokens + spare
+    real = column < counts[:, None]
+    seen = torch.maximum(column + 1, counts.clamp(max=options.get("prefix", 0))[:, None])
+    visible = torch.where(real, starts[:, None] + seen, 1)
+    since = None if window is None else (visible - window).clamp(min=0)
+    q = values(device, dtype, rows, tokens, groups * share, size, layout=layout)
+    caches = [values(device, stored, rows, groups, entries, size, layout=kind) for kind in (layout, "dense")]
+    expected, _ = reference(ops.attention, q, *caches, visible, counts, since)
+    entry = torch.arange(entries, device=device)
+    unread = (entry >= (starts + counts)[:, None]) | (entry < (0 if since is None else since[:, :1]))
+    for cache in caches:
+        cache.masked_fill_(unread[:, None, :, None], torch.nan)
+    with launches() as names:
+        y = ops.attention(q, *caches, visible, counts, since)
+    assert y.isfinite().all()
+    assert_close(y[real].cpu(), expected[real.cpu()], TOLERANCE[dtype])
+    return names
+
+
+@settings(max_examples=14)
+@given(data=st.data(), tokens=some([1, 5, 47]), window=some([None, 1, 7, 150]), layout=layouts)
+def test_attention(device, dtype, data, tokens, window, layout):
+    starts = [data.draw(some([0, 3, 64, 190])) for _ in range(2)]
+    counts = [tokens, data.draw(st.integers(0, tokens))]
+    sizes = [data.draw(some(choices)) for choices in ([2, 1], [3, 1], [10, 16, 33], [0, 9])]
+    options = {"prefix": data.draw(some([0, 4])), "stored": data.draw(some([dtype, torch.float16]))}
+    if dtype == torch.bfloat16:
+        del options["stored"]
+    assert check_attention(device, dtype, starts, counts, tokens, *sizes, window, layout=layout, **options)
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_attention_split_over_keys(device, dtype, window, tokens):
+    names = check_attention(device, dtype, [333, 0, 5], [tokens, 1, 0], tokens, 1, 2, 10, 100, window)
+    assert names == ["attend", "merge"]
+
+
+@pytest.mark.parametrize("quantize", [None, "int8-all"])
+def test_a_whole_model(device, quantize):
+    spec = mixture({"num_layers": 2, "blocks.ssm.state_size": 2, "blocks.ssm.expand": 1})
+    model, batch = inference_copy(random_model(spec, torch.float32), quantize), mixed_batch()
+    with ops.reference_ops():
+        expected = model(**batch.inputs()).logits
+    cache, parts = model.to(device).new_cache(3, batch.entries), []
+    with launches() as names:
+        for columns in (slice(0, 7), slice(7, 8)):
+            inputs = {name: tensor.to(device) for name, tensor in batch.inputs(columns).items()}
+            parts.append(model(**inputs, cache=cache).logits.cpu())
+    assert {"scan", "attend", "stream"} <= set(names)
+    assert_close(torch.cat(parts, dim=1), expected)
+
+
+@pytest.mark.usefixtures("cuda")
+class TestFullSizes:
+    @pytest.mark.parametrize("tokens", [1, 32, 100, 1030])
+    @pytest.mark.parametrize("int8", [False, True])
+    def test_products(self, device, dtype, tokens, int8):
+        x = values(device, dtype, tokens, 1, 2560)
+        weight = values(device, torch.int8 if int8 else dtype, 4, 4400, 2560)
+        check_product(x, weight, torch.randint(-1, 4, (tokens, 2)).to(device))
+        if int8:
+            check_product(x, weight[0], None)
+
+    @pytest.mark.parametrize("tokens", [1, 300])
+    def test_scan(self, device, dtype, tokens):
+        check_scan(device, dtype, [tokens, tokens // 2], tokens, 16, 5120)
+
+    @pytest.mark.parametrize("tokens", [1, 300])
+    @pytest.mark.parametrize("heads", [(1, 20, 128), (8, 4, 128), (2, 2, 256), (4, 1, 64)], ids=str)
+    def test_attention(self, device, dtype, tokens, heads):
+        check_attention(device, dtype, [1500, 7], [tokens, tokens // 2], tokens, *heads, 20_000)
+
+    def test_offsets_beyond_32_bits(self, device):
+        if torch.cuda.mem_get_info()[0] < 2**32:
+            pytest.skip("needs 4 GiB of GPU memory")
+        weight = torch.zeros(130, 4096, 4096, dtype=torch.int8, device=device)
+        weight[-1] = values(device, torch.int8, 4096, 4096)
+        for tokens in (1, 200):
+            x = values(device, torch.float32, tokens, 1, 4096)
+            y = ops.expert_linear(x, weight, torch.full((tokens, 1), 129, device=device))
+            assert_close(y.cpu(), reference(ops.linear, x, weight[-1])[0], TOLERANCE[x.dtype])
