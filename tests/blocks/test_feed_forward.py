@@ -23,6 +23,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "tanh": torch.tanh,
 }
+_EXTRAS = ["scoring", "selection_bias", "expert_groups", "routed_scale", "shared_size", "shared_gate", "latent_size"]
 
 
 def affine(linear, x, expert=...):
@@ -49,14 +50,60 @@ def test_a_dense_block_equals_its_equation(spec):
     assert_close(run_block(block, x), mlp(block, x), 1e-10)
 
 
-@given(block_specs("moe"))
+def mixed(block, token):
+    """What a mixture of experts gives for one token."""
+    spec, logits = block.spec, affine(block.router, token)
+    scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+    merit = (scores + block.selection_bias if spec.selection_bias else scores).tolist()
+    groups = torch.arange(spec.num_experts).view(spec.expert_groups, -1).tolist()
+    groups.sort(key=lambda group: -sum(sorted(merit[e] for e in group)[-2:]))
+    experts = sorted((e for group in groups[: spec.top_groups] for e in group), key=merit.__getitem__)[-spec.top_k :]
+    weights = spec.routed_scale * scores / (scores[experts].sum() if spec.renormalize else 1)
+    inner = affine(block.to_latent, token) if spec.latent_size else token
+    y = sum(weights[e] * mlp(block, inner, e) for e in experts)
+    y = affine(block.from_latent, y) if spec.latent_size else y
+    if spec.shared_size:
+        y = y + mlp(block.shared, token) * (affine(block.shared_gate, token).sigmoid() if spec.shared_gate else 1)
+    return y
+
+
+@given(block_specs("moe") | block_specs("moe", num_experts=12, expert_groups=4, top_groups=2))
 def test_moe_equals_a_loop_over_tokens(spec):
-    block, x, expected = random_block(spec), noise(2, 5, WIDTH), []
-    for token in x.flatten(0, 1):
-        weights, experts = affine(block.router, token).softmax(-1).topk(spec.top_k)
-        weights = weights / weights.sum() if spec.renormalize else weights
-        expected.append(sum(weight * mlp(block, token, e) for weight, e in zip(weights, experts, strict=True)))
-    assert_close(run_block(block, x), torch.stack(expected).view_as(x), 1e-10)
+    block, x = random_block(spec), noise(2, 5, WIDTH)
+    expected = torch.stack([mixed(block, token) for token in x.flatten(0, 1)])
+    assert_close(run_block(block, x), expected.view_as(x), 1e-10)
+
+
+def test_a_16_bit_model_keeps_its_selection_bias_exact():
+    block = random_block(MoESpec(intermediate_size=17, num_experts=5, selection_bias=True), torch.float32)
+    bias = block.selection_bias.clone()
+    assert torch.equal(block.bfloat16().selection_bias, bias)
+    assert block.double().selection_bias.dtype == torch.float64
+
+
+@torch.no_grad()
+def test_sigmoid_scores_that_underflow_still_sum_to_one():
+    spec = MoESpec(intermediate_size=17, num_experts=5, scoring="sigmoid", renormalize=True, router_bias=True)
+    block, x = random_block(spec), noise(2, 5, WIDTH)
+    block.router.bias -= 40
+    expected, record = routing(block, x)
+    assert_close(record.probabilities, F.normalize(record.logits.sigmoid(), p=1, dim=-1, eps=0), 1e-10)
+    block.router.bias -= 1000
+    assert_close(run_block(block, x), expected, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"expert_groups": 4}, "must divide num_experts"),
+        ({"expert_groups": 2, "top_groups": 3}, "is more than expert_groups"),
+        ({"expert_groups": 3, "top_groups": 1, "top_k": 3}, "more than the 2 experts"),
+        ({"shared_gate": True}, "set shared_size too"),
+    ],
+)
+def test_routing_that_has_no_meaning_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        MoESpec(intermediate_size=17, num_experts=6, **fields).check(WIDTH)
 
 
 @given(block_specs("switch"), st.booleans())
@@ -77,7 +124,7 @@ def test_switch_equals_a_loop_over_tokens(spec, generated):
 
 
 @given(
-    block_specs("moe", num_experts=1, top_k=1)
+    block_specs("moe", num_experts=1, top_k=1, **{name: MoESpec.model_fields[name].default for name in _EXTRAS})
     | block_specs("switch", num_experts=1, expert_capacity=None, soft_bypass=False)
 )
 def test_one_expert_equals_the_dense_block(spec):

@@ -1,0 +1,144 @@
+"""Attention's options against equations written with an explicit mask, and the model's scales."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import WIDTH, batches, block_specs, splits
+from tiny import new_state, noise, random_block, random_model, run_block, stack, tokens
+
+from blockloom.blocks.attention import rope_frequencies
+from blockloom.graphs.building import build
+from blockloom.graphs.layout import locate
+from blockloom.specs import estimate
+from blockloom.specs.errors import SpecError
+from blockloom.specs.kinds import AttentionSpec, MLPSpec, RopeSpec
+
+
+def attend(block, x):
+    """The output [T, W] and the weights [H, T, T] of one row."""
+    spec, length = block.spec, len(x)
+    heads, size = spec.num_heads, spec.head_size(WIDTH)
+    projected = F.linear(x, block.qkv.weight, block.qkv.bias).view(length, -1, size).transpose(0, 1)
+    q, (k, v) = projected[: -2 * spec.kv_heads], projected[-2 * spec.kv_heads :].chunk(2)
+    q, gate = (q[::2], q[1::2].sigmoid()) if spec.output_gate else (q, 1)
+
+    def prepared(x, norm):
+        if spec.qk_norm:
+            x = F.rms_norm(x, [size], norm.weight + spec.qk_norm_zero_centered, 1e-5)
+        if not spec.rope:
+            return x
+        angles, part = torch.arange(length)[:, None] * rope_frequencies(spec.rope, size), int(size * spec.rope.fraction)
+        turn, scaling = torch.complex(angles.cos(), angles.sin()), spec.rope.scaling
+        if scaling and scaling.type == "yarn":
+            turn = turn * (scaling.attention_factor or max(1, 1 + math.log(scaling.factor) / 10))
+        turned = torch.complex(*x[..., :part].chunk(2, dim=-1)) * turn
+        return torch.cat([turned.real, turned.imag, x[..., part:]], dim=-1)
+
+    q, k = prepared(q, block.q_norm), prepared(k, block.k_norm)
+    k, v = (tensor.repeat_interleave(heads // spec.kv_heads, dim=0) for tensor in (k, v))
+    band = torch.ones(length, length).tril().triu(1 - (spec.window or length)).bool()
+    weights = (q @ k.mT * (spec.scale or size**-0.5)).masked_fill(~band, -torch.inf).softmax(-1)
+    return F.linear((weights @ v * gate).transpose(0, 1).flatten(1), block.out.weight, block.out.bias), weights
+
+
+@given(block_specs("attention"))
+def test_attention_equals_its_equations(spec):
+    block, x = random_block(spec), noise(1, 9, WIDTH)
+    assert (block.out.bias is not None) == (spec.bias if spec.out_bias is None else spec.out_bias)
+    assert_close(run_block(block, x)[0], attend(block, x[0])[0], 1e-9)
+
+
+@given(
+    window=st.sampled_from([4, 1, 2, 7, 100]),
+    calls=st.lists(st.tuples(*[st.sampled_from([1, 0, 1, 2, 5, 11])] * 2).filter(any), min_size=1, max_size=8),
+    dtype=st.sampled_from(["float64", "float32"]),
+)
+@torch.no_grad()
+def test_rows_that_turn_their_rings_at_their_own_pace_equal_one_pass(window, calls, dtype):
+    spec, room = AttentionSpec(num_heads=4, num_kv_heads=2, window=window, rope=True), 88
+    block, x = random_block(spec, getattr(torch, dtype)), noise(2, room + 11, WIDTH, dtype=getattr(torch, dtype))
+    state, lengths = new_state(spec, 2, room, dtype), torch.zeros(2).long()
+    expected = [attend(block, row)[0] for row in x]
+    assert state["keys"].shape[2] == min(window, room)
+    for counts in calls:
+        chunk = torch.stack([row[start : start + max(counts)] for row, start in zip(x, lengths, strict=True)])
+        y = block(chunk, state, locate(lengths, torch.tensor(counts), max(counts), room))
+        assert y.isfinite().all()
+        for row, (start, count) in enumerate(zip(lengths, counts, strict=True)):
+            assert_close(y[row, :count], expected[row][start : start + count])
+        lengths += torch.tensor(counts)
+
+
+@settings(max_examples=15)
+@given(splits(9))
+@torch.no_grad()
+def test_a_windows_weights_cover_every_earlier_token(chunks):
+    model, ids = random_model(stack(AttentionSpec(num_heads=4, window=3))), tokens(1, 9)
+    residual, cache = model.residuals[0], model.new_cache(1, 9)
+    expected = attend(residual.block, residual.norm(model.embedding.weight[ids[0]]))[1]
+    for chunk in chunks:
+        actual = model(ids[:, chunk], cache=cache, output_attentions=True).attentions[0][0]
+        assert_close(actual, expected[:, chunk, : chunk.stop], 1e-9)
+
+
+@settings(max_examples=15)
+@given(st.data())
+@torch.no_grad()
+def test_a_window_ignores_the_prefix_and_lets_the_spout_slide_out(data):
+    whole = {"blocks.whole": {"kind": "attention", "num_heads": 2}, "schedule.mixer": [{"pattern": ["only", "whole"]}]}
+    spec = stack(AttentionSpec(num_heads=4, window=3), 2, spout={"size": 13}).replace(whole | {"prefix_lm": True})
+    batch = data.draw(batches(spec))
+    weights = random_model(spec)(**batch.inputs(), output_attentions=True).attentions[0]
+    real = F.pad(batch.attention_mask, (int(batch.spout is not None), 0), value=True)
+    place = real.cumsum(1)
+    lag = place[:, -batch.input_ids.shape[1] :, None] - place[:, None]
+    seen = (lag >= 0) & (lag < 3) & real[:, None] & batch.attention_mask[:, :, None]
+    assert torch.equal(weights > 0, seen[:, None].expand_as(weights))
+
+
+def test_a_prefix_needs_attention_without_a_window():
+    with pytest.raises(SpecError, match="prefix_lm: needs an attention layer without a window"):
+        stack(AttentionSpec(num_heads=4, window=3), prefix_lm=True)
+
+
+def test_a_window_bounds_the_cost():
+    bounded, plain = stack(AttentionSpec(num_heads=4, window=16)), stack(AttentionSpec(num_heads=4))
+    assert estimate(bounded, 4096) == estimate(plain, 16)
+    assert estimate(bounded, 7) == estimate(plain, 7)
+
+
+@pytest.mark.parametrize("truncate", [True, False])
+@pytest.mark.parametrize("fraction", [1.0, 0.5])
+def test_yarn_equals_transformers(truncate, fraction):
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    shared = {"factor": 4.0, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": truncate}
+    theirs = {"rope_type": "yarn", "rope_theta": 5e4, "original_max_position_embeddings": 512}
+    theirs |= shared | {"partial_rotary_factor": fraction}
+    config = LlamaConfig(head_dim=64, max_position_embeddings=2048, rope_parameters=theirs)
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS["yarn"](config)
+    rope = RopeSpec(theta=5e4, fraction=fraction, scaling=shared | {"type": "yarn", "original_length": 512})
+    assert rope_frequencies(rope, 64).tolist() == pytest.approx(frequencies.tolist(), rel=1e-5)
+    assert rope.scaling.magnitude == pytest.approx(magnitude)
+
+
+@pytest.mark.parametrize("placement", ["pre", "post_branch", "post"])
+def test_the_models_scales_and_zero_centered_norms(placement):
+    options = {"norm": {"zero_centered": True, "placement": placement}, "head": {"logit_divisor": 8.0}}
+    spec = stack(MLPSpec(intermediate_size=17), embedding_scale=3.0, residual_scale=0.2, **options)
+    model, ids = random_model(spec), tokens(2, 5)
+    x, (residual,) = 3 * model.embedding.weight[ids], model.residuals
+
+    def norm(x, module=residual.norm):
+        return F.rms_norm(x, [WIDTH], 1 + module.weight, spec.norm.eps)
+
+    f = residual.block.transform
+    y = {"pre": x + f(norm(x)) / 5, "post_branch": x + norm(f(x)) / 5, "post": norm(x + f(x) / 5)}[placement]
+    assert_close(model(ids).logits, norm(y, model.head.norm) @ model.head.out.weight.T / 8, 1e-10)
+    assert not build(spec).head.norm.weight.any()
