@@ -12,7 +12,7 @@ from blockloom.specs.kinds import MoESpec, RoutedSpec, SwitchSpec
 from .contract import Context, Routing, State, register_block
 from .linear import Linear
 from .mlp import FeedForward
-from .ops import widen
+from .ops import top_k, widen
 
 
 class Routed(FeedForward):
@@ -28,7 +28,7 @@ class Routed(FeedForward):
         if self.training and spec.router_jitter:
             x = x * torch.empty_like(x).uniform_(1 - spec.router_jitter, 1 + spec.router_jitter)
         logits = self._rounded(self.router(self._rounded(x)))
-        choices = _top_k(self.preferences(logits.detach()), spec.experts_per_token)
+        choices = top_k(self.preferences(logits.detach()), spec.experts_per_token)
         if context.record.routings is not None:
             context.record.routings.append(Routing(spec, logits, choices))
         return logits, choices
@@ -40,16 +40,6 @@ class Routed(FeedForward):
     def _rounded(self, x: Tensor) -> Tensor:
         dtype = getattr(torch, self.spec.router_dtype)
         return widen(x if dtype == torch.float32 else x.to(dtype))
-
-
-def _top_k(scores: Tensor, k: int) -> Tensor:
-    """The indices of the k largest scores, the lowest first among equals. Unlike `topk`, it fuses when compiled."""
-    index = torch.arange(scores.shape[-1], device=scores.device)
-    found = [scores.argmax(-1, keepdim=True)]
-    while len(found) < k:
-        scores = scores.masked_fill(index == found[-1], -torch.inf)
-        found.append(scores.argmax(-1, keepdim=True))
-    return torch.cat(found, dim=-1)
 
 
 @register_block(MoESpec)
@@ -88,9 +78,9 @@ class MoE(Routed):
         if not limited:
             return scores
         grouped = scores.unflatten(-1, (spec.expert_groups, -1))
-        merit = grouped.gather(-1, _top_k(grouped, min(2, grouped.shape[-1]))).sum(-1)  # [B, T, groups]
+        merit = grouped.gather(-1, top_k(grouped, min(2, grouped.shape[-1]))).sum(-1)  # [B, T, groups]
         group = torch.arange(spec.expert_groups, device=logits.device).unsqueeze(-1)
-        kept = (group == _top_k(merit, spec.top_groups).unsqueeze(-2)).any(-1, keepdim=True)
+        kept = (group == top_k(merit, spec.top_groups).unsqueeze(-2)).any(-1, keepdim=True)
         return grouped.masked_fill(~kept, -torch.inf).flatten(-2)
 
     def _scores(self, logits: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from .dispatch import activation_dtype, reference_ops, widen
 from .linear_attention import linear_attention
 from .matmul import expert_linear, linear
 from .scan import selective_scan
+from .top_k import top_k
 
 __all__ = [
     "activation_dtype",
@@ -19,5 +20,6 @@ __all__ = [
     "reference_ops",
     "selective_scan",
     "store_entries",
+    "top_k",
     "widen",
 ]

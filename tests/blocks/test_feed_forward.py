@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strategies import WIDTH, block_specs
 from tiny import new_state, noise, random_block, run_block
 
-from blockloom.blocks import Norm, Record
+from blockloom.blocks import Norm, Record, ops
 from blockloom.graphs.layout import locate
 from blockloom.specs.kinds import MLPSpec, MoESpec, SwitchSpec
 
@@ -72,6 +72,16 @@ def test_moe_equals_a_loop_over_tokens(spec):
     block, x = random_block(spec), noise(2, 5, WIDTH)
     expected = torch.stack([mixed(block, token) for token in x.flatten(0, 1)])
     assert_close(run_block(block, x), expected.view_as(x), 1e-10)
+
+
+@given(st.integers(1, 512), st.integers(1, 22), st.sampled_from([3, 1000]), st.sampled_from([1, 2]))
+def test_top_k_equals_a_stable_sort(size, k, levels, step):
+    scores, k = (noise(3, 17, size * step) * levels).round()[..., ::step], min(k, size)
+    scores[..., k::3] = -torch.inf
+    expected = scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
+    assert torch.equal(ops.top_k(scores, k), expected)
+    assert torch.equal(ops.top_k(scores.float(), k), expected)
+    assert set(ops.top_k(scores.float() * torch.nan, k).unique().tolist()) <= set(range(size))
 
 
 def test_a_16_bit_model_keeps_its_selection_bias_exact():
