@@ -15,6 +15,14 @@ def _expert(choice: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
     return tl.where((choice >= 0) & (choice < EXPERTS), choice, EXPERTS).to(tl.int32)
 
 
+@triton.jit
+def _widen(w: tl.tensor) -> tl.tensor:
+    """To float32. The instruction that converts an int8 is slower than memory, so it is added into 1.5 * 2**23."""
+    if w.dtype == tl.int8:
+        w = (w.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    return w.to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["jobs"])
 def stream(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, out: tl.tensor, jobs: tl.tensor, choices: tl.tensor,
@@ -35,7 +43,7 @@ def stream(
         w = tl.load(weight + row[:, None] * K + k, wanted[:, None] & (k < K), 0)
         # Loaded in the weights' shape, x gets their layout, and so needs no trip through shared memory.
         inputs = tl.load(x + tl.broadcast_to(k, (OUTPUTS, DEPTH)), k < K, 0)
-        sums += w.to(tl.float32) * inputs.to(tl.float32)
+        sums += _widen(w) * inputs.to(tl.float32)
     tl.store(out + job * N + n, tl.where(wanted, tl.sum(sums, 1), 0.0), n < N)
 
 

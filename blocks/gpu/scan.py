@@ -47,7 +47,7 @@ def scan(
     a = -tl.exp(_read(a_log + n[:, None] * D + d, cells)) * _LOG2_E
     passed, bias, count = _read(skip + d, d < D), _read(dt_bias + d, d < D), tl.load(counts + row)
 
-    for start in range(0, tokens, CHUNK):
+    for start in tl.range(0, tokens, CHUNK, num_stages=3 if CHUNK > 1 else 1):
         column = (start + t)[:, None]
         token, real = row * tokens + column, (column < count) & (column < tokens)
         wide, narrow = real & (d < D), real & (n < N)[None, :]

@@ -42,17 +42,18 @@ def multiply(jobs: int, experts: int, n: int, itemsize: int) -> Tile:
 
 
 def scan(tokens: int, states: int, channels: int) -> Tile:
-    chunk, states = 1 if tokens == 1 else 16, cover(states)
-    width = cover(channels, 1, max(1, (1024 if tokens == 1 else 256) // states))
-    return {"CHUNK": chunk, "STATES": states, "CHANNELS": width, "num_warps": 4}
+    """A prompt's program is one warp: more would each repeat the time steps, and pass sums through shared memory."""
+    chunk, cells, warps = (1, 1024, 4) if tokens == 1 else (8, 256, 1)
+    width = cover(channels, 1, cells // cover(states))
+    return {"CHUNK": chunk, "STATES": cover(states), "CHANNELS": width, "num_warps": warps}
 
 
 def attention(queries: int, size: int, itemsize: int) -> Tile:
     """`queries` counts those of one row that share a key head."""
     width = cover(size, 16)
     row_bytes = max(width, 128) * itemsize
-    rows, keys = cover(queries, 16, 2**15 // row_bytes if itemsize == 2 else 32), 2**14 // row_bytes
-    keys = keys if itemsize == 2 else 16
+    most, keys = (2**15 // row_bytes, 2**14 // row_bytes) if itemsize == 2 else (16, 16)
+    rows = cover(queries, 16, most)
     return {"QUERIES": rows, "KEYS": keys, "WIDTH": width, "num_warps": 8 if rows == 128 else 4, "num_stages": 2}
 
 

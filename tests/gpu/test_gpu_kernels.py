@@ -133,7 +133,7 @@ def check_scan(device, dtype, counts, tokens, states, channels, layout="dense"):
 
 
 @settings(max_examples=6)
-@given(data=st.data(), tokens=some([19, 1, 16, 33]), states=some([3, 1, 4]), channels=some([5, 1]), layout=layouts)
+@given(data=st.data(), tokens=some([19, 1, 8, 9]), states=some([3, 1, 4]), channels=some([5, 1]), layout=layouts)
 def test_scan(device, dtype, data, tokens, states, channels, layout):
     check_scan(device, dtype, [tokens, data.draw(st.integers(0, tokens))], tokens, states, channels, layout)
 

@@ -1,0 +1,94 @@
+"""The engine on a GPU, compiled and replayed as CUDA graphs, against the references on a CPU."""
+
+import copy
+
+import pytest
+import torch
+from helpers import assert_close
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from strategies import KINDS, batches, model_specs
+from tiny import mixed_batch, mixture, random_model, tokens
+
+import blockloom as bl
+from blockloom.blocks import ops
+from blockloom.compile.quantize import inference_copy
+
+
+def engine_for(model, device, **options):
+    return bl.Engine(copy.deepcopy(model).to(device), 4, 40, **options)
+
+
+@torch.no_grad()
+def reference(model, **inputs):
+    with ops.reference_ops():
+        return model(**inputs).logits
+
+
+@pytest.fixture(scope="module")
+def model():
+    """In float32, where rounding rarely changes a route. With no capacity, a plain pass can check generated tokens."""
+    return random_model(mixture({"blocks.switch.expert_capacity": None}), torch.float32)
+
+
+@pytest.fixture
+def engine(cuda, model):
+    return engine_for(model, cuda)
+
+
+def check_logits(engine, model, batch):
+    logits, real = engine.logits(**batch.inputs(), decode_last=3).cpu(), batch.attention_mask
+    assert_close(logits[real], reference(model, **batch.inputs())[real])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=2, phases=[Phase.generate])  # each example compiles
+@given(data=st.data())
+def test_every_kind(cuda, kind, data):
+    spec = data.draw(model_specs(kind, max_layers=1))
+    model = random_model(spec, torch.float32)
+    check_logits(engine_for(model, cuda, prefill_chunk=4), model, data.draw(batches(spec)))
+
+
+def test_int8(cuda, model):
+    quantised = inference_copy(model, "int8-all")
+    check_logits(engine_for(quantised, cuda), quantised, mixed_batch())
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_are_as_accurate_as_the_references(cuda, dtype, quantize):
+    spec = mixture({"schedule.ffn": [{"use": "moe"}], "blocks.moe.num_experts": 2})  # every token takes both
+    model, ids = inference_copy(random_model(spec, dtype), quantize), tokens(3, 12)
+    exact = reference(copy.deepcopy(model).double(), input_ids=ids)
+    engine = engine_for(model, cuda)
+    ours, plain = engine.logits(ids, decode_last=4), reference(engine.model, input_ids=ids.to(cuda))
+    assert (ours.cpu() - exact).norm() <= 2 * (plain.cpu() - exact).norm()
+
+
+def test_no_request_leaves_a_trace(engine, model):
+    a, b = tokens(3, 6), tokens(4, 9, seed=1)
+    first, _, again = (engine.generate(ids, 10, temperature=0).cpu() for ids in (a, b, a))
+    assert torch.equal(first, again)
+    assert torch.equal(first[:, 6:], reference(model, input_ids=first)[:, 5:-1].argmax(-1))
+
+
+def test_results_survive_later_replays(engine, model):
+    ids = tokens(3, 9)
+    logits, streamed = engine.logits(ids, decode_last=5), list(engine.stream(ids, 5, temperature=0))
+    engine.generate(tokens(3, 9, seed=1), 8)
+    assert_close(logits.cpu(), reference(model, input_ids=ids))
+    assert torch.equal(torch.stack(streamed, dim=1).cpu(), engine.generate(ids, 5, temperature=0)[:, 9:].cpu())
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_decoding_never_waits_for_the_device(engine, temperature):
+    engine.generate(tokens(3, 6), 4, temperature=temperature)
+    with engine.turn():
+        batch = engine.runner.open(3, 8)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            engine.runner.step(batch)
+            engine.runner.decode(batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
