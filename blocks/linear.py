@@ -60,12 +60,14 @@ class Linear(nn.Module):
 
         A negative choice is skipped, and what it yields is finite but meaningless.
         """
-        weight = self.weight
+        weight, dtype = self.weight, x.dtype
+        if self.scale is not None and dtype == torch.float16:
+            x = x.bfloat16()  # before they are scaled, the sums would overflow
         may_round = not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
         y = ops.linear(x, weight, may_round) if choices is None else ops.expert_linear(x, weight, choices, may_round)
         rows = ... if choices is None else choices.clamp(min=0)
         if self.scale is not None:
-            y = (y * self.scale[rows]).to(y.dtype)
+            y = (y * self.scale[rows]).to(dtype)
         return y if self.bias is None else y + self.bias[rows].to(y.dtype)
 
     def use_int8(self) -> None:

@@ -46,13 +46,15 @@ class Engine:
         quantize: Quantize = None,
         *,
         tokenizer: Tokenizer | None = None,
-        prefill_chunk: int = 1024,
+        prefill_chunk: int | None = None,
         progress: Progress = lambda message: None,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"an engine takes a model from build or load, not a {type(model).__name__}")
         require_count("max_batch_size", max_batch_size)
         require_count("max_length", max_length)
+        if prefill_chunk is None:  # enough tokens for each expert that its weights are worth reading
+            prefill_chunk = 1024 if model.device.type == "cpu" else 4096
         require_count("prefill_chunk", prefill_chunk)
         check_backend(backend, model.device)
         self.max_batch_size, self.max_length = (

@@ -91,6 +91,10 @@ class Region:
     def _run(self, rows: int, tokens: int, symbolic: Symbolic, arguments: tuple[Any, ...]) -> Any:
         if self.compiler.backend != "inductor":
             return self.function(*arguments)
+        for tensor, axes in symbolic():  # every time, since `torch.compiler.reset` may make any call the first
+            for axis in axes:
+                if tensor.shape[axis] > 1:
+                    torch._dynamo.maybe_mark_dynamic(tensor, axis)
         case = rows == 1, tokens == 1, torch.get_num_threads()
         if graph := self.graphs.get(case):
             return graph.run(*arguments)
@@ -100,16 +104,13 @@ class Region:
             self.compiler.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
         elif graph.compilations > 3:  # engines differ in something that the key misses: stay clear of Dynamo's limit
             graph = _Graph(self.function, tokens == 1)
-        for tensor, axes in symbolic():
-            for axis in axes:
-                if tensor.shape[axis] > 1:
-                    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        runs = graph.runs
         try:
             result = graph.run(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = str(error).strip().partition("\n")[0]
             raise BackendError(f'{self.label} did not compile ({reason}); backend="eager" runs it as it is') from error
-        if not graph.compilations:
+        if graph.runs == runs:
             raise BackendError('torch.compile is switched off in this process; switch it on, or use backend="eager"')
         self.graphs[case] = graph
         self.compiler.seconds += time.perf_counter() - start
@@ -119,16 +120,21 @@ class Region:
 class _Graph:
     def __init__(self, function: Callable[..., Any], one_token: bool) -> None:
         self.options = _OPTIONS | (_ONE_TOKEN if one_token else _MANY_TOKENS)
-        self.compilations = 0
+        self.compilations = self.runs = 0
         # Dynamo stops after eight graphs for one code object, so each graph gets a code object of its own.
         private = types.FunctionType(function.__code__.replace(), function.__globals__)
         self.run = torch.compile(private, fullgraph=True, dynamic=False, backend=self._inductor)
 
     def _inductor(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         with checked_cache(), expose_kernels():
-            compiled = torch._inductor.compile(graph, inputs, self.options)
+            compiled: Any = torch._inductor.compile(graph, inputs, self.options)
         self.compilations += 1
-        return compiled
+
+        def run(*arguments: Any) -> Any:
+            self.runs += 1
+            return compiled(*arguments)
+
+        return run
 
 
 @lru_cache(maxsize=512)

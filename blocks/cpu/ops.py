@@ -3,46 +3,21 @@
 They do all of their work in launches, so that a recording of those replays them.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ..opaque import OpFamily
+from ..opaque import as_rows as as_rows
 from .runtime import launch, parts_for
 from .target import BF16_DOT, LANES, PANEL
 
 NAMESPACE = "blockloom_cpu"
 MAX_SCRATCH_SIZE = 512  # the largest head or state size; the kernels keep working copies on the stack
 
-_library = torch.library.Library(NAMESPACE, "DEF")
+kernel_op = OpFamily(NAMESPACE, "CPU")
+
 _AHEAD = 4096  # bytes; how far ahead of its reading a stream asks the memory
 _GRAIN = 2**14  # multiplications; less than this is not worth a second thread
-
-
-def kernel_op(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable[..., None]], Callable[..., Tensor]]:
-    """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`."""
-
-    def decorate(run: Callable[..., None]) -> Any:
-        def op(*arguments: Any) -> Tensor:
-            out = result(*arguments)
-            if out.numel():
-                run(out, *arguments)
-            return out
-
-        name = run.__name__
-        _library.define(name + schema, tags=[torch.Tag.needs_exact_strides])
-        _library.impl(name, op, "CPU")
-        _library.impl(name, result, "Meta")
-        return getattr(getattr(torch.ops, NAMESPACE), name).default
-
-    return decorate
-
-
-def as_rows(x: Tensor, inner: int = 1) -> Tensor:
-    """`x` as the kernels take it: evenly spaced rows, each of which holds its last `inner` axes densely."""
-    rows = x.flatten(0, -inner - 1) if x.ndim > inner else x.unsqueeze(0)
-    return rows if rows.stride(-1) == 1 and (inner == 1 or rows.stride(1) == rows.shape[2]) else rows.contiguous()
 
 
 @kernel_op(

@@ -4,41 +4,18 @@ The choice depends on shapes alone, and no value comes back to the host, so a CU
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..cpu.ops import as_rows
+from ..opaque import OpFamily, as_rows
 from . import runtime, tiles
 from .tiles import ceil_div, cover
 
 NAMESPACE = "blockloom_gpu"
 MAX_SIZE = 256  # the largest head or state size; the kernels keep a whole one in registers
 
-_library = torch.library.Library(NAMESPACE, "DEF")
-
-
-def _op(schema: str, result: Callable[..., Tensor]) -> Callable[[Callable[..., None]], Callable[..., Tensor]]:
-    """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`."""
-
-    def decorate(run: Callable[..., None]) -> Any:
-        def op(*arguments: Any) -> Tensor:
-            out = result(*arguments)
-            if out.numel():
-                with torch.cuda.device_of(out):  # Triton launches on the current device
-                    run(out, *arguments)
-            return out
-
-        name = run.__name__
-        _library.define(name + schema, tags=[torch.Tag.needs_exact_strides])
-        _library.impl(name, op, "CUDA")
-        _library.impl(name, op, "CPU")  # for Triton's interpreter
-        _library.impl(name, result, "Meta")
-        return getattr(getattr(torch.ops, NAMESPACE), name).default
-
-    return decorate
+_op = OpFamily(NAMESPACE, "CUDA", "CPU")  # CPU tensors are for Triton's interpreter
 
 
 def _strided(x: Tensor, inner: int = 1) -> tuple[Tensor, int]:

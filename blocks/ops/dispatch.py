@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..cpu.target import SUPPORTED
-from ..gpu.runtime import AVAILABLE
+from ..gpu.runtime import supports
 
 _STORAGE = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
@@ -57,7 +57,7 @@ def fits_cpu_kernels(x: Tensor, *others: Tensor) -> bool:
 
 def fits_gpu_kernels(x: Tensor, *others: Tensor) -> bool:
     """Whether the Triton kernels may run: they take activations `x` of up to 32 bits, and record no gradients."""
-    if not (_mode.gpu or (x.is_cuda and AVAILABLE)) or _mode.reference or not x.is_floating_point():
+    if not (_mode.gpu or (x.is_cuda and supports(x.device))) or _mode.reference or not x.is_floating_point():
         return False
     if not all(tensor.device == x.device and tensor.dtype in _STORAGE for tensor in (x, *others)):
         return False

@@ -98,9 +98,9 @@ class TestOneMixture:
 
     def test_depth_adds_no_graphs_for_blocks(self, model):
         bl.Engine(model, 2, 80).generate(tokens(2, 5), 2)
-        before = graphs()
-        bl.Engine(random_model(mixture({"num_layers": 4}), torch.float32), 2, 80).generate(tokens(2, 5), 2)
-        assert graphs() == before
+        deep, compiled = random_model(mixture({"num_layers": 8}), torch.float32), []
+        bl.Engine(deep, 2, 80, progress=compiled.append).generate(tokens(2, 5), 2)
+        assert compiled == []
 
 
 @pytest.mark.parametrize("kind", KINDS)

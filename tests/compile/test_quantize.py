@@ -57,3 +57,10 @@ def test_quantising_while_loading_equals_quantising_afterwards(tmp_path):
     bl.save(bl.load(tmp_path / "plain", quantize="int8"), tmp_path / "int8")
     expected = inference_copy(model, "int8").state_dict()
     torch.testing.assert_close(bl.load(tmp_path / "int8").state_dict(), expected, rtol=0, atol=0)
+
+
+def test_float16_sums_do_not_overflow_before_they_are_scaled():
+    linear, x = Linear(4096, 2).half(), torch.full((1, 4096), 8.0, dtype=torch.float16)
+    linear.use_int8()
+    linear.assign(torch.full((2, 4096), 2.0**-10))
+    assert linear(x).tolist() == [[32, 32]]
