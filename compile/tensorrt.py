@@ -15,7 +15,7 @@ from blockloom.specs.errors import BackendError
 
 from .export import programs
 from .export.lowering import for_tensorrt
-from .export.tracing import first_line, state_of, trace, weights_of
+from .export.tracing import reporting, state_of, trace, weights_of
 from .regions import Compiler
 from .runner import Batch, Runner
 from .sampling import sample
@@ -45,10 +45,8 @@ def check_tensorrt(device: torch.device) -> None:
 
 
 def _torch_tensorrt() -> ModuleType:
-    try:
+    with reporting("torch_tensorrt cannot be imported", _EXTRA):
         return importlib.import_module("torch_tensorrt")
-    except Exception as error:  # it raises a bare Exception where TensorRT's own libraries are missing
-        raise BackendError(f"torch_tensorrt cannot be imported ({first_line(error)}); {_EXTRA}") from error
 
 
 def build_engine(program: ExportedProgram) -> Program:
@@ -56,10 +54,8 @@ def build_engine(program: ExportedProgram) -> Program:
     if any(getattr(node.meta.get("val"), "dtype", None) == torch.float64 for node in program.graph.nodes):
         raise BackendError("TensorRT has no float64: choose another dtype for the model, and for any router_dtype")
     inputs, compiler = list(program.example_inputs[0]), _torch_tensorrt().dynamo
-    try:
+    with reporting("TensorRT built no engine", "try the inductor backend"):
         module: fx.GraphModule = compiler.compile(program, arg_inputs=inputs, device=inputs[0].device, **_OPTIONS)
-    except Exception as error:  # its converters raise whatever they like
-        raise BackendError(f"TensorRT built no engine ({first_line(error)}); try the inductor backend") from error
     if left := [node.name for node in module.graph.nodes if _runs_in_torch(module, node)]:
         raise BackendError(f"TensorRT left {', '.join(left[:5])} to PyTorch; try the inductor backend")
     return module
@@ -72,7 +68,7 @@ def _runs_in_torch(module: fx.GraphModule, node: fx.Node) -> bool:
 
 
 class TensorRTRunner(Runner):
-    """An engine has fixed shapes and is slow to build, so calls are padded to a few sizes, each built when first met."""
+    """An engine has fixed shapes and builds slowly, so calls are padded to a few sizes, each built when first met."""
 
     compile_program: Callable[[ExportedProgram], Program] = staticmethod(build_engine)
 
@@ -101,7 +97,7 @@ class TensorRTRunner(Runner):
         rows = self._rows(batch.rows)
         inputs = [_padded(batch.tokens, rows), _padded(batch.counts, rows), self.generated]
         logits = self._run("decode", programs.step, inputs, rows)[: batch.rows]
-        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0])
+        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
         return logits
 
     def _rows(self, rows: int) -> int:

@@ -53,13 +53,13 @@ class Exported:
         if spout is not None:
             state = self.programs["pour"](padded(spout, len(spout[0]), torch.float32), *state, *self.weights)
 
-        logits = None
+        logits = torch.zeros((), device=about["device"])
         for start in range(0, longest, width):
             chunk = [prompt[start : start + width] for prompt in prompts]
             counts = padded([[len(row)] for row in chunk], 1).view(-1)
             prefix = [padded([[1] * (n - start) for n in prefix_lengths or []], width, torch.bool)] * takes_prefix
             last, *state = self.programs["prefill"](padded(chunk, width), counts, *prefix, *state, *self.weights)
-            logits = last if logits is None else torch.where(counts[:, None] > 0, last, logits)
+            logits = torch.where(counts[:, None] > 0, last, logits)  # a short row keeps those of its own last chunk
 
         new: list[list[int]] = [[] for _ in prompts]
         running = [max_new_tokens > 0] * len(prompts)

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from blockloom.specs.errors import BackendError
-
 from ..inductor_cache import checked_cache
-from .tracing import Decompositions, aten, first_line
+from .tracing import Decompositions, aten, reporting
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -30,11 +28,8 @@ REDUCTIONS: Decompositions = {aten.linear.default: _linear, aten.matmul.default:
 """On a CPU, one token's products as sums. Inductor then widens and picks weights as it reads them, with no copy."""
 
 
-def compile_ahead(name: str, program: ExportedProgram, folder: Path) -> list[Any]:
+def compile_ahead(name: str, program: ExportedProgram, folder: Path) -> Any:
     """The files of the compiled program, which are written under `folder`."""
     options = {"aot_inductor.package": True, "aot_inductor.output_path": str(folder / name)}
-    try:
-        with checked_cache(), torch.no_grad():
-            return list(torch._inductor.aot_compile(program.module(), *program.example_inputs, options=options))
-    except RuntimeError as error:
-        raise BackendError(f"{name} did not compile ({first_line(error)}); export it without aot") from error
+    with checked_cache(), torch.no_grad(), reporting(f"{name} did not compile", "export it without aot"):
+        return torch._inductor.aot_compile(program.module(), *program.example_inputs, options=options)

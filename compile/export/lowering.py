@@ -33,7 +33,7 @@ def for_tensorrt() -> Decompositions:
 
 
 def _flat_positions(x: Tensor, indices: Indices) -> tuple[Tensor, int] | None:
-    """For `x[indices]`: the rows that it picks once the axes up to the last index are merged, and how many those are."""
+    """For `x[indices]`: the rows picked once the axes up to the last index are merged, and how many axes."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         return None

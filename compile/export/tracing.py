@@ -5,7 +5,8 @@ programs share one copy of them.
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -57,19 +58,23 @@ def trace(
             return *([] if result is None else [result]), *state_of(own).values()
 
     no_autocast = torch.autocast(model.device.type, enabled=False)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), no_autocast, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns of its own use of it
-            program = torch.export.export(Program(), (*inputs, *state.values(), *weights.values()), strict=False)
-            program = program.run_decompositions(dict(decompositions or {}))
-    except RuntimeError as error:
-        raise BackendError(f"{model.spec.name} did not export ({first_line(error)})") from error
+    with torch.inference_mode(False), torch.no_grad(), no_autocast, reporting(f"{model.spec.name} did not export"):
+        program = torch.export.export(Program(), (*inputs, *state.values(), *weights.values()), strict=False)
+        program = program.run_decompositions(dict(decompositions or {}))
     _tidy(program.graph_module)
     return program
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+@contextmanager
+def reporting(failure: str, advice: str = "") -> Iterator[None]:
+    """Turn whatever a compiler raises, bare exceptions and failed assertions included, into a BackendError."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns of its own use of it
+            yield
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise BackendError(f"{failure} ({reason}){advice and '; '}{advice}") from error
 
 
 class _Caller(nn.Module):
@@ -93,7 +98,7 @@ def _copy_from(cache: Cache, state: list[Tensor]) -> Cache:
 
 
 def _tidy(module: fx.GraphModule) -> None:
-    """Drop what a functional graph doesn't need. Above all, each state is then copied once: by the op that writes it."""
+    """Drop what a functional graph doesn't need. Each state is then copied only by the op that writes it."""
     for node in list(module.graph.nodes):
         if node.target is aten._assert_tensor_metadata.default:
             module.graph.erase_node(node)
