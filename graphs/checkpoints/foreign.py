@@ -4,6 +4,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.errors import CheckpointError
 from blockloom.specs.families import config_from_spec, family_of
@@ -35,13 +37,13 @@ class TransformersReader:
 
     def link(self, model: Model, stored: dict[str, Stored]) -> list[Link]:
         """The skeleton's links, in the spelling that the files use. Tensors that say nothing new leave `stored`."""
-        for name in [name for name in stored if any(fnmatchcase(name, p) for p in self.family.derived_tensors)]:
+        for name in [name for name in stored if any(fnmatchcase(name, p) for p in self.family.unused_tensors)]:
             del stored[name]
-        tables = self.family.tables(self.spec)
+        spellings = ((table, table_links(model, table)) for table in self.family.tables(self.spec))
+        table, links = max(spellings, key=lambda spelling: sum(link.name in stored for link in spelling[1]))
         if self.spec.head.tied:
-            self._merge_tied(tables[0], stored)
-        spellings = (table_links(model, table) for table in tables)
-        return max(spellings, key=lambda links: sum(link.name in stored for link in links))
+            self._merge_tied(table, stored)
+        return links
 
     def _merge_tied(self, table: TensorTable, stored: dict[str, Stored]) -> None:
         """A tied matrix may be stored under either of its names, or both."""
@@ -57,4 +59,6 @@ def export_transformers(model: Model) -> tuple[dict[str, dict[str, Any]], list[O
     config = {key: generation[key] for key in TOKEN_IDS} | config_from_spec(model.spec)
     config |= {"dtype": dtype, "torch_dtype": dtype}
     links = table_links(model, family_of(config, model.spec.name).tables(model.spec)[0])
-    return {CONFIG: config, GENERATION_CONFIG: generation}, [link.outgoing(model.dtype) for link in links]
+    # What a 16-bit model keeps in float32 stays so.
+    tensors = [link.outgoing(torch.promote_types(link.tensor.dtype, model.dtype)) for link in links]
+    return {CONFIG: config, GENERATION_CONFIG: generation}, tensors

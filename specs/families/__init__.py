@@ -5,13 +5,24 @@ from typing import Any
 
 from ..errors import SpecError
 from ..model import ModelSpec
+from .bamba import BAMBA
 from .family import Family
 from .fitting import nearest
+from .gpt2 import GPT2
 from .gptsan import GPTSAN
+from .granite import GRANITE_MOE_HYBRID
 from .jamba import JAMBA
+from .lfm2 import LFM2
 from .llama import LLAMA
+from .mamba import MAMBA, MAMBA2
+from .mistral import MISTRAL, MIXTRAL
+from .nemotron_h import NEMOTRON_H
+from .qwen3 import QWEN3, QWEN3_MOE, QWEN3_NEXT
 
-FAMILIES = {family.model_type: family for family in (JAMBA, LLAMA, GPTSAN)}
+# A spec is written as the first that fits, so a family comes before those that have it as a special case.
+_ATTENTION = (LLAMA, GPTSAN, MISTRAL, MIXTRAL, QWEN3, QWEN3_MOE, GPT2)
+_RECURRENT = (MAMBA, MAMBA2, BAMBA, GRANITE_MOE_HYBRID, NEMOTRON_H, LFM2, QWEN3_NEXT)
+FAMILIES = {family.model_type: family for family in (JAMBA, *_ATTENTION, *_RECURRENT)}
 
 __all__ = ["FAMILIES", "Family", "config_from_spec", "family_of", "spec_from_config"]
 

@@ -17,6 +17,7 @@ from .tensors import TensorTable
 Data = dict[str, Any]
 
 # Fields that change the arithmetic in ways that we don't implement, with the values that switch them off.
+# A family that has a default for one implements it.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "compression_config": (),
@@ -41,6 +42,7 @@ class Setting:
 
     key: str
     default: Any
+    """Unless the family's `defaults` has another."""
     paths: str
     """Separated by spaces."""
     read: Callable[[Any], Any] = _same
@@ -68,17 +70,20 @@ class Family:
     tensors: TensorTable
     other_spellings: Sequence[TensorTable] = ()
     """Changes to the table under which a checkpoint loads too."""
-    derived_tensors: Sequence[str] = ()
-    """Patterns of stored tensors that follow from the config, and that loading passes over."""
+    unused_tensors: Sequence[str] = ()
+    """Patterns of stored tensors that no result depends on, and that loading passes over."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Second names of config fields."""
     defaults: Data = field(default_factory=dict)
-    """transformers' defaults for the fields that have no `Setting`."""
+    """transformers' defaults for the fields that have no `Setting`, or whose shared `Setting` has another."""
 
     def complete(self, config: Mapping[str, Any]) -> Data:
         """The config with its defaults, and with each field under its first name."""
-        renamed = {key: config[alias] for alias, key in self.aliases.items() if alias in config}
-        return self.defaults | {setting.key: setting.default for setting in self.settings} | dict(config) | renamed
+        renamed = {key: config[alias] for alias, key in self.aliases.items() if config.get(alias) is not None}
+        return self._all_defaults() | dict(config) | renamed
+
+    def _all_defaults(self) -> Data:
+        return {setting.key: setting.default for setting in self.settings} | self.defaults
 
     def tables(self, spec: ModelSpec) -> list[TensorTable]:
         """Each way to name the tensors of `spec`. The first is the published one, which we write."""
@@ -100,8 +105,9 @@ class Family:
             raise SpecError("\n".join(dict.fromkeys(message.splitlines()))) from None
 
     def _spec_data(self, config: Data) -> Data:
+        known = self._all_defaults()
         for key, harmless in _REFUSED.items():
-            if config.get(key) not in (None, *harmless):
+            if key not in known and config.get(key) not in (None, *harmless):
                 raise ValueError(f"{key} is {config[key]!r:.80}, which Blockloom does not implement")
         data = copy.deepcopy(self.template)
         for setting in self.settings:
@@ -113,6 +119,8 @@ class Family:
                 assign_path(data, path, value)
         if self._classifies(config.get("architectures")):
             data["head"] |= read_classifier(config)
+            for block in data["blocks"].values():  # transformers' classifiers leave their routers alone
+                block.pop("balance_loss_weight", None)
         self.read_rest(config, data)
         return data
 
@@ -131,7 +139,7 @@ class Family:
         data = spec.to_dict() | {"blocks": {name: explicit(block, spec) for name, block in roles.items() if block}}
         config: Data = {"model_type": self.model_type, "architectures": [self.language_model]}
         for setting in self.settings:
-            config[setting.key] = setting.default
+            config[setting.key] = self.defaults.get(setting.key, setting.default)
             for path in reversed(setting.paths.split()):  # the first path that the spec has wins
                 with suppress(KeyError, TypeError):
                     config[setting.key] = setting.write(reduce(getitem, path.split("."), data))

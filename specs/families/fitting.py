@@ -1,31 +1,66 @@
 """Whether another format can hold a spec: translate it as well as possible, translate it back, and compare."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..block import BlockSpec
 from ..errors import SpecError
-from ..kinds import AttentionSpec, MambaSpec, SwitchSpec
+from ..kinds import AttentionSpec, GatedDeltaSpec, Mamba2Spec, MambaSpec, MoESpec, SwitchSpec
 from ..model import SLOTS, ModelSpec
 
 _TRAINING_ONLY = {"init_std", "dropout", "router_jitter", "balance_loss_weight", "z_loss_weight"}
 _SPELLING = {"version", "name", "blocks", "schedule"}
 _SHOWN = 6
+_SCALING_FIELDS = {
+    "linear": (),
+    "llama3": ("original_length", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("original_length", "beta_slow", "beta_fast", "truncate", "attention_factor"),
+}
 
 
 def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
     """The block's fields, written so that blocks which compute the same are equal."""
     data, width = block.model_dump(mode="json"), spec.hidden_size
     if isinstance(block, AttentionSpec):
-        data |= {"num_kv_heads": block.kv_heads, "head_dim": block.head_size(width)}
-        if block.rope and (scaling := block.rope.scaling) and scaling.type == "linear":
-            data["rope"]["scaling"] = {"type": "linear", "factor": scaling.factor}
+        data |= _explicit_attention(block, width)
     elif isinstance(block, MambaSpec):
         data["dt_rank"] = block.rank(width)
+    elif isinstance(block, Mamba2Spec):
+        data |= {"head_dim": block.head_size(width), "grouped_norm": block.grouped_norm or block.num_groups == 1}
+        del data["expand"]
+    elif isinstance(block, GatedDeltaSpec):
+        data |= {"num_key_heads": block.key_heads, "value_dim": block.value_size}
+    elif isinstance(block, MoESpec):
+        if block.top_groups in (None, block.expert_groups):
+            data |= {"expert_groups": 1, "top_groups": None}
+        data["shared_bias"] = block.shared_bias and bool(block.shared_size or block.latent_size)
     elif isinstance(block, SwitchSpec):
         data["expert_capacity"] = block.expert_capacity or spec.learned_positions  # no row can ask for more
     return data
+
+
+def _explicit_attention(block: AttentionSpec, width: int) -> dict[str, Any]:
+    size = block.head_size(width)
+    data: dict[str, Any] = {
+        "num_kv_heads": block.kv_heads,
+        "head_dim": size,
+        "out_bias": None if block.has_out_bias == block.bias else block.out_bias,
+        "qk_norm_zero_centered": block.qk_norm and block.qk_norm_zero_centered,
+        "scale": None if _equal(block.scale, size**-0.5) else block.scale,
+    }
+    if block.rope and (scaling := block.rope.scaling):
+        fields = scaling.model_dump() | {"attention_factor": scaling.magnitude}
+        used = ("type", "factor", *_SCALING_FIELDS[scaling.type])
+        data["rope"] = block.rope.model_dump() | {"scaling": {name: fields[name] for name in used}}
+    return data
+
+
+def _equal(ours: Any, theirs: Any) -> bool:
+    """Numbers may differ by the rounding of how they were worked out."""
+    numbers = isinstance(ours, float) and isinstance(theirs, float)
+    return math.isclose(ours, theirs, rel_tol=1e-12) if numbers else bool(ours == theirs)
 
 
 def nearest(spec: ModelSpec, twins: Mapping[str, Callable[[ModelSpec], ModelSpec]], target: str) -> str:
@@ -35,15 +70,18 @@ def nearest(spec: ModelSpec, twins: Mapping[str, Callable[[ModelSpec], ModelSpec
         try:
             twin = make_twin(spec)
         except SpecError as error:
-            misfits.append((len(SLOTS) * spec.num_layers + 1, 1, title, [str(error).removeprefix(f"{title}: ")]))
+            misfits.append(
+                ((len(SLOTS) * spec.num_layers + 1, 0, 0, 0), title, [str(error).removeprefix(f"{title}: ")])
+            )
             continue
         misplaced = list(_misplaced(spec, twin, title))
         problems = misplaced[:1] + list(dict.fromkeys(_changed_fields(spec, twin, title)))
         if not problems:
             return title
         foreign = {placed.block.kind for placed in spec.placements} - {block.kind for block in twin.blocks.values()}
-        misfits.append((len(foreign), len(problems), title, problems))
-    *_, title, problems = min(misfits)
+        depth = sum(problem.partition(" ")[0].count(".") for problem in problems)  # a deeper field is a smaller change
+        misfits.append(((len(foreign), len(misplaced[:1]), len(problems), -depth), title, problems))
+    _, title, problems = min(misfits, key=lambda misfit: misfit[0])  # the first among equals
     shown = problems[:_SHOWN] + [f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
     raise SpecError("\n  ".join([f"{spec.name} fits no {target} architecture. The nearest is {title}:", *shown]))
 
@@ -72,5 +110,5 @@ def _differences(path: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], 
         other = theirs.get(key)
         if isinstance(value, dict) and isinstance(other, dict):
             yield from _differences(f"{path}{key}.", value, other, title)
-        elif value != other and key not in _TRAINING_ONLY:
+        elif not _equal(value, other) and key not in _TRAINING_ONLY:
             yield f"{path}{key} is {json.dumps(value)}, where {title} needs {json.dumps(other)}"

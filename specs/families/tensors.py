@@ -46,9 +46,9 @@ def locate(table: TensorTable, spec: ModelSpec, name: str) -> tuple[list[Part], 
 
 
 def qkv(query: str, key: str, value: str) -> tuple[Part, Part, Part]:
-    """Our fused projection as three."""
+    """Our fused projection as three. An output gate stays with the queries."""
     return (
-        Part(query, lambda block: block.num_heads),
+        Part(query, lambda block: block.num_heads * (1 + block.output_gate)),
         Part(key, lambda block: block.kv_heads),
         Part(value, lambda block: block.kv_heads),
     )

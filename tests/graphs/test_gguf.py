@@ -80,10 +80,41 @@ def test_large_matrices_are_encoded_and_small_tensors_are_not(options, weights, 
         (JAMBA, {"blocks.attn.head_dim": 8}),
         (LLAMA, {"blocks.dense.activation": "gelu"}),
         (LLAMA, {"head.num_labels": 2}),
+        (LLAMA, {"blocks.attn.rope.scaling": {"type": "yarn", "factor": 4.0}}),
+        (LLAMA, {"blocks.attn.rope.fraction": 0.5}),
+        (JAMBA, {"blocks.experts.scoring": "sigmoid"}),
+        (JAMBA, {"blocks.experts.selection_bias": True}),
+        (JAMBA, {"blocks.experts.expert_groups": 5, "blocks.experts.top_groups": 2}),
+        (JAMBA, {"blocks.experts.routed_scale": 2.0}),
+        (JAMBA, {"blocks.experts.shared_size": 8}),
+        (JAMBA, {"blocks.experts.latent_size": 8}),
+        *(
+            (JAMBA, {"schedule.mixer.0.use": "new", "blocks.new": block})
+            for block in (
+                {"kind": "mamba2", "num_heads": 2},
+                {"kind": "gated_delta", "num_heads": 2},
+                {"kind": "short_conv"},
+            )
+        ),
+        *(
+            (spec, {path: value})
+            for spec in (JAMBA, LLAMA)
+            for path, value in {
+                "blocks.attn.window": 8,
+                "blocks.attn.qk_norm": True,
+                "blocks.attn.output_gate": True,
+                "blocks.attn.out_bias": True,
+                "blocks.attn.scale": 0.5,
+                "norm.zero_centered": True,
+                "embedding_scale": 2.0,
+                "residual_scale": 2.0,
+                "head.logit_divisor": 2.0,
+            }.items()
+        ),
     ],
 )
 def test_a_misfit_names_its_field(spec, changes, tmp_path):
-    with pytest.raises(bl.SpecError, match=next(iter(changes))):
+    with pytest.raises(bl.SpecError, match=next(iter(changes)).removesuffix(".0.use")):
         bl.save(bl.build(spec.replace(changes)), tmp_path / "model.gguf", format="gguf")
     assert not list(tmp_path.iterdir())
 

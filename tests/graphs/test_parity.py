@@ -1,47 +1,18 @@
-"""Jamba and Llama against transformers, with every tensor random and all dimensions different."""
+"""Each family against transformers, with every tensor random and all dimensions different."""
+
+from copy import deepcopy
 
 import pytest
 import torch
 import transformers
+from family_configs import CONFIGS, JAMBA, LLAMA, NEMOTRON
 from helpers import assert_close, randomize
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import blockloom as bl
+from blockloom.specs.families import FAMILIES
 
-SHARED = {
-    "vocab_size": 67,
-    "hidden_size": 48,
-    "intermediate_size": 28,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "rms_norm_eps": 1e-2,
-}
-JAMBA = SHARED | {
-    "model_type": "jamba",
-    "num_experts": 5,
-    "attn_layer_period": 3,
-    "attn_layer_offset": 1,
-    "mamba_d_state": 7,
-    "mamba_d_conv": 3,
-    "mamba_dt_rank": 9,
-    "router_aux_loss_coef": 0.3,
-}
-LLAMA = SHARED | {"model_type": "llama"}
-LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.5, "high_freq_factor": 3.0, "original_max_position_embeddings": 64}
-CONFIGS = {
-    "jamba": JAMBA,
-    "jamba-dense": JAMBA | {"num_experts": 1, "tie_word_embeddings": True, "mamba_dt_rank": "auto", "head_dim": 10},
-    "jamba-options": JAMBA
-    | {"hidden_act": "gelu", "mamba_conv_bias": False, "mamba_proj_bias": True, "mamba_expand": 3}
-    | {"num_experts_per_tok": 3, "expert_layer_period": 3, "expert_layer_offset": 0},
-    "llama": LLAMA,
-    "llama-options": LLAMA
-    | {"attention_bias": True, "mlp_bias": True, "head_dim": 10, "tie_word_embeddings": True, "hidden_act": "gelu_new"},
-    "llama-linear": LLAMA | {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
-    "llama-llama3": LLAMA | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 200.0, **LLAMA3}},
-}
 IDS = torch.randint(1, 67, (3, 11), generator=torch.Generator().manual_seed(0))
 
 
@@ -53,12 +24,13 @@ def no_gradients():
 
 def reference(config, folder, kind=AutoModelForCausalLM):
     torch.manual_seed(0)
-    model = kind.from_config(transformers.AutoConfig.for_model(**config), attn_implementation="eager").eval()
-    for name, tensor in model.named_parameters():
+    config = transformers.AutoConfig.for_model(**deepcopy(config))  # it changes the mappings that it is given
+    model = kind.from_config(config, attn_implementation="eager").eval()
+    for name, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             tensor.normal_(std=0.5 if "embed" in name or "A_log" in name else tensor.shape[-1] ** -0.5)
         else:
-            tensor.normal_(mean=float(name.endswith("norm.weight")), std=0.3)
+            tensor.normal_(mean=float(name.endswith(".weight") and "norm" in name), std=0.3)
     model.save_pretrained(folder, max_shard_size="200KB")
     return model
 
@@ -76,15 +48,65 @@ def test_logits_match_in_both_directions(name, tmp_path):
     expected = reference(CONFIGS[name], tmp_path / "theirs")(IDS, use_cache=False).logits
     model = bl.load(tmp_path / "theirs")
     assert_close(model(IDS).logits, expected)
-    assert_close(reload(model, tmp_path / "ours")(IDS, use_cache=False).logits, expected)
+    reloaded = reload(model, tmp_path / "ours")
+    assert reloaded.config.model_type == CONFIGS[name]["model_type"]
+    assert_close(reloaded(IDS, use_cache=False).logits, expected)
 
 
-def test_fused_expert_names_load(tmp_path):
-    theirs = reference(JAMBA, tmp_path / "sharded")
-    assert any(name.endswith("experts.gate_up_proj") for name in theirs.state_dict())
-    theirs.config.save_pretrained(tmp_path)
-    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
-    assert_close(bl.load(tmp_path)(IDS).logits, theirs(IDS).logits)
+def test_every_current_family_is_compared():
+    assert {config["model_type"] for config in CONFIGS.values()} == FAMILIES.keys() - {"gptsan-japanese"}
+
+
+def store(tensors, config, folder):
+    config.save_pretrained(folder)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return bl.load(folder)
+
+
+@pytest.mark.parametrize("name", ["jamba", "mixtral", "qwen3_moe", "qwen3_next", "granitemoehybrid", "nemotron_h"])
+def test_fused_expert_names_load(name, tmp_path):
+    theirs = reference(CONFIGS[name], tmp_path / "sharded")
+    assert any(name.endswith("experts.down_proj") for name in theirs.state_dict())
+    assert_close(store(theirs.state_dict(), theirs.config, tmp_path)(IDS).logits, theirs(IDS, use_cache=False).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "renamed", "unused"),
+    [
+        ("gpt2", ("transformer.", ""), ["h.0.attn.bias", "h.2.attn.masked_bias"]),
+        ("mamba", ("embeddings.", "embedding."), []),
+        ("qwen3_next", ("", ""), ["mtp.fc.weight"]),
+    ],
+)
+def test_published_tensor_names_load(name, renamed, unused, tmp_path):
+    theirs = reference(CONFIGS[name], tmp_path / "sharded")
+    tensors = {name.replace(*renamed): tensor for name, tensor in theirs.state_dict().items()}
+    model = store(tensors | dict.fromkeys(unused, torch.ones(3, dtype=torch.bool)), theirs.config, tmp_path)
+    assert_close(model(IDS).logits, theirs(IDS, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3_next", "granitemoehybrid", "nemotron_h-options"])
+def test_quantising_while_loading_equals_quantising_our_own_format(name, tmp_path):
+    reference(CONFIGS[name], tmp_path / "theirs")
+    bl.save(bl.load(tmp_path / "theirs"), tmp_path / "ours")
+    theirs, ours = (bl.load(tmp_path / folder, quantize="int8").state_dict() for folder in ("theirs", "ours"))
+    assert any(tensor.dtype == torch.int8 for tensor in theirs.values())
+    assert all(torch.equal(tensor, theirs[name]) for name, tensor in ours.items())
+
+
+def test_a_16_bit_export_keeps_the_selection_bias_exact(tmp_path):
+    name = "layers.3.mixer.gate.e_score_correction_bias"
+    expected = reference(NEMOTRON, tmp_path / "theirs").state_dict()[f"model.{name}"]
+    bl.save(bl.load(tmp_path / "theirs", dtype="bfloat16"), tmp_path, format="transformers")
+    assert torch.equal(load_file(tmp_path / "model.safetensors")[f"backbone.{name}"], expected)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_next", "granitemoehybrid"])
+def test_balance_losses(name, tmp_path):
+    theirs = reference(CONFIGS[name], tmp_path)(IDS, labels=IDS, output_router_logits=True, use_cache=False)
+    ours = bl.load(tmp_path)(IDS, labels=IDS)
+    assert_close(ours.aux_loss, theirs.aux_loss)
+    assert_close(ours.loss, theirs.loss)
 
 
 @pytest.mark.parametrize("mixers", [["ssm", "attn", "ssm"], ["ssm"], ["attn"]])
@@ -129,9 +151,20 @@ def test_classifiers(family, head, labels, tmp_path):
         assert_close(actual.loss, expected.loss)
 
 
-def test_smollm2_gives_transformers_greedy_tokens():
+@pytest.mark.parametrize("name", ["mistral", "mixtral", "qwen3", "qwen3_moe", "qwen3_next", "gpt2"])
+def test_the_other_families_classify_too(name, tmp_path):
+    kind, labels = AutoModelForSequenceClassification, torch.tensor([2, 0, 1])
+    theirs = reference(CONFIGS[name] | {"num_labels": 3, "pad_token_id": 0}, tmp_path / "theirs", kind)
+    model, expected = bl.load(tmp_path / "theirs"), theirs(IDS, labels=labels)
+    for actual in (model(IDS, labels=labels), reload(model, tmp_path / "ours", kind)(IDS, labels=labels)):
+        assert_close(actual.logits, expected.logits)
+        assert_close(actual.loss, expected.loss)
+
+
+@pytest.mark.parametrize("source", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_a_published_model_gives_transformers_greedy_tokens(source):
     try:
-        model = bl.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+        model = bl.load(source, dtype="float32")
     except bl.CheckpointError as error:
         if "the hub did not serve it" not in str(error):
             raise

@@ -3,20 +3,23 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
+from family_configs import CONFIGS
 from hypothesis import given
 from hypothesis import strategies as st
+from strategies import model_specs
 
 import blockloom as bl
-from blockloom.specs.families import config_from_spec
+from blockloom.specs.families import FAMILIES, config_from_spec
 from blockloom.specs.families.generation import config_from_settings, settings_from_config
 
 JAMBA, LLAMA, GPTSAN = ({"model_type": name} for name in ("jamba", "llama", "gptsan-japanese"))
 
 
 def kinds(spec):
-    return [(layer.mixer.kind, layer.ffn.kind) for layer in spec.layers]
+    return [tuple(block and block.kind for block in (layer.mixer, layer.ffn)) for layer in spec.layers]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +56,23 @@ def test_reading_a_config_imports_no_torch():
         (GPTSAN | {"num_ext_layers": "2"}, "num_ext_layers"),
         (GPTSAN | {"num_layers": 11}, "num_layers"),
         (GPTSAN | {"router_dtype": "int8"}, "router_dtype"),
+        (CONFIGS["mistral"] | {"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types"),
+        (CONFIGS["mixtral"] | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (CONFIGS["qwen3"] | {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        (CONFIGS["qwen3_moe"] | {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        (CONFIGS["qwen3_next"] | {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        (CONFIGS["qwen3_next"] | {"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope'"),
+        (CONFIGS["gpt2"] | {"add_cross_attention": True}, "add_cross_attention"),
+        (CONFIGS["gpt2"] | {"architectures": ["GPT2DoubleHeadsModel"]}, "architectures"),
+        (CONFIGS["mamba"] | {"intermediate_size": 50}, "intermediate_size"),
+        (CONFIGS["mamba2"] | {"head_dim": 5}, "head_dim"),
+        (CONFIGS["mamba2"] | {"time_step_limit": [0.1]}, "time_step_limit"),
+        (CONFIGS["bamba"] | {"z_loss_coefficient": 0.1}, "z_loss_coefficient"),
+        (CONFIGS["granitemoehybrid"] | {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        (CONFIGS["granitemoehybrid"] | {"shared_intermediate_size": 0}, "shared_intermediate_size"),
+        (CONFIGS["nemotron_h"] | {"hybrid_override_pattern": "M?"}, "hybrid_override_pattern"),
+        (CONFIGS["nemotron_h"] | {"sliding_window": 8}, "sliding_window"),
+        (CONFIGS["lfm2"] | {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
     ],
 )
 def test_what_we_cannot_honour_is_refused_by_name(config, named):
@@ -60,17 +80,19 @@ def test_what_we_cannot_honour_is_refused_by_name(config, named):
         bl.load_spec(config)
 
 
-@given(data=st.data(), family=st.sampled_from([JAMBA, LLAMA, GPTSAN]))
-def test_a_field_of_the_wrong_type_is_never_a_crash(data, family):
-    config = config_from_spec(bl.load_spec(family))
-    value = data.draw(st.sampled_from([None, -1, 0, 1.5, True, "x", [], [[1]], {"a": {}}]))
-    refusals = []
-    for key in config:
-        try:
-            bl.load_spec(config | {key: value})
-        except bl.SpecError as error:
-            refusals.append(str(error))
-    assert all(refusals)
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_field_of_the_wrong_type_is_never_a_crash(model_type):
+    family, config = FAMILIES[model_type], CONFIGS.get(model_type, GPTSAN)
+    for key in family.complete(config) | family.to_config(bl.load_spec(config)) | family.aliases:
+        for value in (None, -1, 0, 1.5, True, "x", [], [[1]], {"a": {}}, float("inf")):
+            with suppress(bl.SpecError):
+                bl.load_spec(config | {key: value})
+
+
+@given(spec=model_specs())
+def test_any_spec_exports_or_is_refused(spec):
+    with suppress(bl.SpecError):
+        assert bl.estimate(bl.load_spec(config_from_spec(spec))).parameters == bl.estimate(spec).parameters
 
 
 def test_old_and_new_spellings_agree():
@@ -87,11 +109,40 @@ def test_fields_without_effect_load(infinity, tmp_path):
     assert bl.load_spec(tmp_path) == bl.load_spec(tmp_path / "config.json") == bl.load_spec(JAMBA)
 
 
+@pytest.mark.parametrize("infinity", [float("inf"), {"__float__": "Infinity"}])
+def test_an_endless_time_step_limit_is_none(infinity):
+    config = CONFIGS["mamba2"]
+    assert bl.load_spec(config | {"time_step_limit": [0.0, infinity]}) == bl.load_spec(config)
+    json.dumps(config_from_spec(bl.load_spec(config)), allow_nan=False)
+
+
+def test_nemotron_hs_earlier_field_names():
+    config = {"model_type": "nemotron_h", "hybrid_override_pattern": "M*"}
+    old = {"attention_head_dim": 32, "mamba_n_groups": 2, "mamba_d_conv": 3, "mamba_conv_bias": False}
+    new = {"head_dim": 32, "n_groups": 2, "conv_kernel": 3, "use_conv_bias": False}
+    assert bl.load_spec(config | old) == bl.load_spec(config | new) != bl.load_spec(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "model_type"),
+    [
+        ("mistral", {"blocks.attn.window": None}, "llama"),
+        ("lfm2", {"schedule.mixer": [{"use": "attn"}]}, "qwen3"),
+        ("bamba", {"blocks.attn.rope": None}, "granitemoehybrid"),
+        ("mamba2", {"blocks.ssm.head_dim": 5}, "nemotron_h"),
+        ("llama", {"residual_scale": 0.5}, "granitemoehybrid"),
+        ("llama", {"blocks.attn.scale": 8**-0.5, "blocks.attn.out_bias": False}, "llama"),
+    ],
+)
+def test_the_plainest_family_that_fits_is_written(name, changes, model_type):
+    assert config_from_spec(bl.load_spec(CONFIGS[name]).replace(changes))["model_type"] == model_type
+
+
 def test_one_expert_is_dense():
     assert {ffn for _, ffn in kinds(bl.load_spec(JAMBA | {"num_experts": 1}))} == {"mlp"}
 
 
-@pytest.mark.parametrize("preset", [name for name in bl.presets() if name.startswith(("jamba", "gptsan"))])
+@pytest.mark.parametrize("preset", bl.presets())
 def test_presets_export(preset):
     spec = bl.load_spec(preset)
     twin = bl.load_spec(config_from_spec(spec))
@@ -127,6 +178,17 @@ def test_a_schedule_exports_however_it_is_written(layers, period, offset):
         (GPTSAN, {"blocks.experts.overflow": "zero"}, "blocks.experts.overflow"),
         (GPTSAN, {"spout.depth": 2}, "spout.depth"),
         (GPTSAN, {"blocks.attn.num_kv_heads": 2}, "blocks.attn.num_kv_heads"),
+        (CONFIGS["mistral"], {"blocks.dense.gated": False}, "blocks.dense.gated is false, where Mistral"),
+        (CONFIGS["mixtral"], {"blocks.experts.scoring": "sigmoid"}, "blocks.experts.scoring .* where Mixtral"),
+        (CONFIGS["qwen3"], {"blocks.attn.output_gate": True}, "blocks.attn.output_gate is true, where Qwen3 "),
+        (CONFIGS["qwen3_next"], {"blocks.experts.shared_gate": False}, "shared_gate is false, where Qwen3-Next"),
+        (CONFIGS["gpt2"], {"learned_positions": None}, "learned_positions is null, where GPT-2"),
+        (CONFIGS["mamba"], {"blocks.ssm.inner_norms": True}, "blocks.ssm.inner_norms is true, where Mamba "),
+        (CONFIGS["mamba2"], {"blocks.ssm.grouped_norm": False}, "blocks.ssm.grouped_norm is false, where Mamba-2"),
+        (CONFIGS["bamba"], {"blocks.ssm.head_dim": 5}, "blocks.ssm.head_dim is 5, where Bamba"),
+        (CONFIGS["granitemoehybrid"], {"blocks.experts.shared_size": None}, "shared_size is null, where Granite"),
+        (CONFIGS["nemotron_h"], {"blocks.attn.rope": True}, "blocks.attn.rope .* where Nemotron-H"),
+        (CONFIGS["lfm2"], {"blocks.dense.activation": "relu"}, "blocks.dense.activation .* where LFM2"),
     ],
 )
 def test_a_misfit_names_its_field(config, changes, named):

@@ -11,6 +11,7 @@ from blockloom.specs import ModelSpec
 from blockloom.specs.errors import SpecError
 from blockloom.specs.families.fitting import nearest
 from blockloom.specs.families.jamba import JAMBA
+from blockloom.specs.families.layers import first
 from blockloom.specs.families.llama import LLAMA
 from blockloom.specs.families.tensors import Part, TensorTable, gate_and_up, qkv
 from blockloom.specs.kinds import RopeSpec
@@ -55,7 +56,7 @@ _ROTARY: TensorTable = {
         _V,
     )
 }
-_FIXED = {"hidden_act": "silu", "architectures": None}
+_FIXED: dict[str, Any] = {"hidden_act": "silu", "architectures": None}
 
 
 def _jamba_twin(spec: ModelSpec) -> ModelSpec:
@@ -69,22 +70,21 @@ def _jamba_twin(spec: ModelSpec) -> ModelSpec:
 
 
 def _llama_twin(spec: ModelSpec) -> ModelSpec:
-    return LLAMA.to_spec(LLAMA.to_config(spec) | _FIXED, LLAMA.title)
+    config = LLAMA.to_config(spec) | _FIXED
+    if (config["rope_scaling"] or {}).get("rope_type") == "yarn":  # it scales more than the frequencies that we write
+        config["rope_scaling"] = None
+    return LLAMA.to_spec(config, LLAMA.title)
 
 
 def architecture(spec: ModelSpec) -> str:
     """llama.cpp's name for the architecture that computes `spec`. If none does, the error names the fields."""
     name = nearest(spec, {JAMBA.title: _jamba_twin, LLAMA.title: _llama_twin}, "GGUF").lower()
-    if name == "jamba" and not (_first(spec, "mamba") and _first(spec, "attention")):  # llama.cpp would abort
+    if name == "jamba" and not (first(spec, "mamba") and first(spec, "attention")):  # llama.cpp would abort
         raise SpecError(
             f"{spec.name} fits no GGUF architecture: for Jamba, schedule.mixer needs both a Mamba and an attention "
             "layer; for Llama, attention with `rope` in every layer, and no experts"
         )
     return name
-
-
-def _first(spec: ModelSpec, kind: str) -> Any:
-    return next((placed.block for placed in spec.placements if placed.block.kind == kind), None)
 
 
 def add_settings(writer: Any, spec: ModelSpec) -> None:
@@ -98,7 +98,7 @@ def add_settings(writer: Any, spec: ModelSpec) -> None:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_layer_norm_rms_eps(spec.norm.eps)
     if writer.arch == "llama":
-        rope = _first(spec, "attention").rope
+        rope = first(spec, "attention").rope
         writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
@@ -110,7 +110,7 @@ def add_settings(writer: Any, spec: ModelSpec) -> None:
     writer.add_ssm_inner_size(2 * spec.hidden_size)
     writer.add_ssm_state_size(config["mamba_d_state"])
     writer.add_ssm_time_step_rank(config["mamba_dt_rank"])
-    if _first(spec, "moe"):
+    if first(spec, "moe"):
         writer.add_expert_count(config["num_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
 
@@ -126,7 +126,7 @@ def tensors(model: Model, arch: str) -> Iterator[Outgoing]:
     for placed in spec.placements:
         if placed.block.kind == "mamba" and not getattr(placed.block, "conv_bias", True):  # not optional there
             yield _whole(f"blk.{placed.layer}.ssm_conv1d.bias", torch.zeros(2 * spec.hidden_size))
-    if arch == "llama" and (attention := _first(spec, "attention")).rope.scaling:  # each frequency's divisor
+    if arch == "llama" and (attention := first(spec, "attention")).rope.scaling:  # each frequency's divisor
         size, plain = attention.head_size(spec.hidden_size), RopeSpec(theta=attention.rope.theta)
         yield _whole("rope_freqs.weight", rope_frequencies(plain, size) / rope_frequencies(attention.rope, size))
 

@@ -1,0 +1,54 @@
+"""Configs list what stands in each layer; specs have rules. From one to the other."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..block import Slot
+from ..model import SLOTS, ModelSpec
+from .family import Data
+from .fields import layer_range
+
+_OLDER_NAMES = {"mamba": "linear_attention", "attention": "full_attention"}
+
+
+def block_names(key: str, types: Any, names: Mapping[str, str]) -> list[str]:
+    """Our block for each entry of the config's list `key`. `names` has our name for each of their layer types."""
+    if not isinstance(types, list | tuple):
+        raise ValueError(f"{key} must be a list, not {types!r:.60}")
+    found = []
+    for entry in types:
+        if (name := names.get(_OLDER_NAMES.get(str(entry), str(entry)))) is None:
+            raise ValueError(f"{key} holds {entry!r:.60}, but only {' and '.join(names)} can stand here")
+        found.append(name)
+    return found
+
+
+def layer_types(config: Data, names: Mapping[str, str]) -> list[str] | None:
+    """Our block for each layer, if the config has `layer_types`."""
+    if config.get("layer_types") is None:
+        return None
+    found = block_names("layer_types", config["layer_types"], names)
+    if len(found) != len(layer_range(config)):
+        raise ValueError(f"layer_types has {len(found)} entries for num_hidden_layers = {config['num_hidden_layers']}")
+    return found
+
+
+def place(data: Data, **slots: Sequence[str | None]) -> None:
+    """Give each named slot the schedule that puts these blocks in it, and drop the blocks that no layer has."""
+    for slot, names in slots.items():
+        periods = range(1, len(names) + 1)
+        cycle = next((names[:period] for period in periods if names[period:] == names[:-period]), names)
+        data["schedule"][slot] = [{"use": cycle[0]} if len(cycle) == 1 else {"pattern": list(cycle)}]
+    rules = [rule for slot in SLOTS for rule in data["schedule"].get(slot, ())]
+    used = {name for rule in rules for name in rule.get("pattern", [rule.get("use")])}
+    data["blocks"] = {name: block for name, block in data["blocks"].items() if name in used}
+
+
+def kinds(spec: ModelSpec, slot: Slot) -> list[str | None]:
+    """The kind of block that each layer has in a slot."""
+    return [getattr(getattr(layer, slot), "kind", None) for layer in spec.layers]
+
+
+def first(spec: ModelSpec, kind: str) -> Any:
+    """The spec of the first block of a kind, or None."""
+    return next((placed.block for placed in spec.placements if placed.block.kind == kind), None)

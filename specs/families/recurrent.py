@@ -1,0 +1,87 @@
+"""The settings and tensor names of the recurrent blocks, which several families hold under different prefixes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..model import ModelSpec
+from .family import Data, Setting
+from .fields import whole
+from .layers import first
+from .tensors import Part, TensorTable
+
+
+def convolved_tensors(kind: str, module: str, *same: str, convolution: str = "conv1d") -> TensorTable:
+    """A block with a convolution between two projections. `same` lists what else has our name there."""
+    return {
+        f"{kind}.conv_weight": Part(f"{module}.{convolution}.weight", layout="tap channel -> channel 1 tap"),
+        f"{kind}.conv_bias": f"{module}.{convolution}.bias",
+        **{f"{kind}.{name}": f"{module}.{name}" for name in ("in_proj", "out_proj", *same)},
+    }
+
+
+def mamba_tensors(module: str) -> TensorTable:
+    return {
+        **convolved_tensors("mamba", module, "x_proj", "dt_proj", "D"),
+        "mamba.dt_bias": f"{module}.dt_proj.bias",
+        "mamba.A_log": Part(f"{module}.A_log", layout="state channel -> channel state"),
+    }
+
+
+def mamba2_tensors(module: str) -> TensorTable:
+    return convolved_tensors("mamba2", module, "dt_bias", "A_log", "D", "norm")
+
+
+# As state-spaces' models name them, and as Jamba and its descendants do.
+PLAIN_SSM_SETTINGS = (
+    Setting("conv_kernel", 4, "blocks.ssm.conv_size"),
+    Setting("use_conv_bias", True, "blocks.ssm.conv_bias"),
+    Setting("use_bias", False, "blocks.ssm.bias"),
+)
+PREFIXED_SSM_SETTINGS = (
+    Setting("mamba_d_state", 16, "blocks.ssm.state_size"),
+    Setting("mamba_d_conv", 4, "blocks.ssm.conv_size"),
+    Setting("mamba_expand", 2, "blocks.ssm.expand"),
+    Setting("mamba_conv_bias", True, "blocks.ssm.conv_bias"),
+    Setting("mamba_proj_bias", False, "blocks.ssm.bias"),
+)
+PREFIXED_MAMBA2_SETTINGS = (
+    *PREFIXED_SSM_SETTINGS,
+    Setting("mamba_n_heads", 128, "blocks.ssm.num_heads"),
+    Setting("mamba_n_groups", 1, "blocks.ssm.num_groups"),
+)
+PREFIXED_MAMBA2_DEFAULTS = {"mamba_d_state": 256, "mamba_d_head": "auto"}
+
+_PREFIXED_SIZES = ("mamba_expand", "mamba_n_heads", "mamba_d_head")
+
+
+def read_step_limit(config: Data, data: Data) -> None:
+    limit: Any = config.get("time_step_limit") or (0.0, math.inf)
+    if not isinstance(limit, list | tuple) or len(limit) != 2:
+        raise ValueError(f"time_step_limit must be a pair of numbers, not {limit!r:.60}")
+    endless = limit[1] == math.inf or (isinstance(limit[1], Mapping) and limit[1] == {"__float__": "Infinity"})
+    data["blocks"]["ssm"] |= {"min_step": limit[0], "max_step": None if endless else limit[1]}
+
+
+def write_step_limit(spec: ModelSpec, config: Data) -> None:
+    """Only when there is a limit, since plain JSON has no infinity."""
+    if (ssm := first(spec, "mamba2")) and (ssm.min_step or ssm.max_step):
+        config["time_step_limit"] = [ssm.min_step, ssm.max_step or math.inf]
+
+
+def read_mamba2(config: Data, data: Data, sizes: tuple[str, str, str] = _PREFIXED_SIZES) -> None:
+    """For a family whose heads share out a multiple of the width. `sizes` names the multiple, heads and head size."""
+    expand, heads, head_dim = sizes
+    channels = whole(config, expand) * whole(config, "hidden_size")
+    if config[head_dim] != "auto" and whole(config, heads) * whole(config, head_dim) != channels:
+        raise ValueError(f"{heads} * {head_dim} must equal {expand} * hidden_size, which is {channels}")
+    read_step_limit(config, data)
+
+
+def write_mamba2(spec: ModelSpec, config: Data, sizes: tuple[str, str, str] = _PREFIXED_SIZES) -> None:
+    ssm, width = first(spec, "mamba2"), spec.hidden_size
+    heads, channels = (ssm.num_heads, ssm.channels(width)) if ssm else (1, width)
+    step = heads // math.gcd(heads, width)  # the multiples of the width that the heads can share out
+    expand = step * max(1, round(channels / width / step))
+    config |= dict(zip(sizes, (expand, heads, expand * width // heads), strict=True))
+    write_step_limit(spec, config)

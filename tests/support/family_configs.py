@@ -1,0 +1,117 @@
+"""Tiny transformers configs of each family, over its options, with all dimensions different."""
+
+SHARED = {
+    "vocab_size": 67,
+    "hidden_size": 48,
+    "intermediate_size": 28,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-2,
+}
+JAMBA = SHARED | {
+    "model_type": "jamba",
+    "num_experts": 5,
+    "attn_layer_period": 3,
+    "attn_layer_offset": 1,
+    "mamba_d_state": 7,
+    "mamba_d_conv": 3,
+    "mamba_dt_rank": 9,
+    "router_aux_loss_coef": 0.3,
+}
+LLAMA = SHARED | {"model_type": "llama"}
+LLAMA3 = {"factor": 4.0, "low_freq_factor": 1.5, "high_freq_factor": 3.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+MISTRAL = SHARED | {"model_type": "mistral", "sliding_window": 5}
+MIXTRAL = SHARED | {"model_type": "mixtral", "num_local_experts": 5, "router_aux_loss_coef": 0.3}
+QWEN3 = SHARED | {"model_type": "qwen3", "head_dim": 10}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "router_aux_loss_coef": 0.3}
+QWEN3_MOE = SHARED | EXPERTS | {"model_type": "qwen3_moe"}
+QWEN3_NEXT = SHARED | EXPERTS | {"model_type": "qwen3_next", "head_dim": 16, "shared_expert_intermediate_size": 19}
+QWEN3_NEXT |= {"linear_num_key_heads": 3, "linear_num_value_heads": 12, "linear_conv_kernel_dim": 5}
+QWEN3_NEXT |= {"linear_key_head_dim": 7, "linear_value_head_dim": 9}
+GPT2 = {"model_type": "gpt2", "vocab_size": 67, "n_embd": 48, "n_layer": 3, "n_head": 6, "n_positions": 17}
+GPT2 |= {"layer_norm_epsilon": 1e-2, "bos_token_id": 1, "eos_token_id": 2}
+BACKBONE = {"vocab_size": 67, "hidden_size": 48, "layer_norm_epsilon": 1e-2, "conv_kernel": 5}
+MAMBA = BACKBONE | {"model_type": "mamba", "num_hidden_layers": 2, "state_size": 7}
+MAMBA2 = MAMBA | {"model_type": "mamba2", "num_heads": 8, "head_dim": 12, "n_groups": 4, "chunk_size": 4}
+PLAIN_OPTIONS = {"use_bias": True, "use_conv_bias": False}
+SSM = {"mamba_n_heads": 8, "mamba_d_state": 7, "mamba_d_conv": 3, "mamba_chunk_size": 4}
+SSM_OPTIONS = {"mamba_expand": 3, "mamba_n_groups": 4, "mamba_conv_bias": False, "mamba_proj_bias": True}
+SSM_OPTIONS |= {"time_step_limit": [0.4, 0.9], "hidden_act": "gelu", "attention_bias": True, "head_dim": 20}
+BAMBA = SHARED | SSM | {"model_type": "bamba", "attn_layer_indices": [1, 2]}
+GRANITE = SHARED | SSM | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention", "attention", "mamba"]}
+GRANITE |= {"num_local_experts": 5, "shared_intermediate_size": 19, "router_aux_loss_coef": 0.3}
+GRANITE |= {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 7}
+NEMOTRON = BACKBONE | {"model_type": "nemotron_h", "hybrid_override_pattern": "M-*EM", "intermediate_size": 28}
+NEMOTRON |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10, "chunk_size": 4, "n_groups": 3}
+NEMOTRON |= {"mamba_num_heads": 9, "mamba_head_dim": 14, "ssm_state_size": 7, "n_routed_experts": 12}
+NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 19}
+LFM2 = SHARED | {"model_type": "lfm2", "norm_eps": 1e-2, "full_attn_idxs": [1, 2], "block_multiple_of": 5}
+CONFIGS = {
+    "jamba": JAMBA,
+    "jamba-dense": JAMBA | {"num_experts": 1, "tie_word_embeddings": True, "mamba_dt_rank": "auto", "head_dim": 10},
+    "jamba-options": JAMBA
+    | {"hidden_act": "gelu", "mamba_conv_bias": False, "mamba_proj_bias": True, "mamba_expand": 3}
+    | {"num_experts_per_tok": 3, "expert_layer_period": 3, "expert_layer_offset": 0},
+    "llama": LLAMA,
+    "llama-options": LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "head_dim": 10, "tie_word_embeddings": True, "hidden_act": "gelu_new"},
+    "llama-linear": LLAMA | {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama-llama3": LLAMA | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 200.0, **LLAMA3}},
+    "llama-yarn": LLAMA | {"rope_theta": 50.0, "rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "mistral": MISTRAL,
+    "mistral-options": MISTRAL
+    | {"head_dim": 10, "tie_word_embeddings": True, "hidden_act": "relu", "rope_theta": 50.0},
+    "mixtral": MIXTRAL,
+    "mixtral-options": MIXTRAL | {"sliding_window": 7, "num_experts_per_tok": 3, "head_dim": 10, "hidden_act": "gelu"},
+    "qwen3": QWEN3 | {"sliding_window": 3, "max_window_layers": 1},
+    "qwen3-options": QWEN3
+    | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "attention_bias": True}
+    | {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 1.5}},
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_moe-options": QWEN3_MOE
+    | {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": [3], "head_dim": 10, "attention_bias": True}
+    | {"use_sliding_window": True, "sliding_window": 7, "rope_scaling": YARN, "hidden_act": "gelu"},
+    "qwen3_next": QWEN3_NEXT,
+    "qwen3_next-options": QWEN3_NEXT
+    | {"full_attention_interval": 2, "mlp_only_layers": [1], "norm_topk_prob": False, "attention_bias": True}
+    | {"partial_rotary_factor": 0.5, "rope_scaling": YARN, "hidden_act": "gelu", "tie_word_embeddings": True},
+    "gpt2": GPT2,
+    "gpt2-unscaled": GPT2 | {"scale_attn_weights": False, "n_inner": 28, "tie_word_embeddings": False},
+    "gpt2-options": GPT2
+    | {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "activation_function": "relu"},
+    "mamba": MAMBA,
+    "mamba-options": MAMBA
+    | PLAIN_OPTIONS
+    | {"expand": 3, "time_step_rank": 9, "tie_word_embeddings": False, "hidden_act": "gelu"},
+    "mamba2": MAMBA2,
+    "mamba2-options": MAMBA2
+    | PLAIN_OPTIONS
+    | {"expand": 3, "head_dim": 18, "n_groups": 1, "time_step_limit": [0.6, float("inf")], "hidden_act": "gelu"},
+    "bamba": BAMBA,
+    "bamba-options": BAMBA
+    | SSM_OPTIONS
+    | {"mlp_bias": True, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.7}},
+    "bamba-recurrent": BAMBA | {"attn_layer_indices": None},
+    "granitemoehybrid": GRANITE,
+    "granitemoehybrid-dense": GRANITE
+    | SSM_OPTIONS
+    | {
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "rope",
+        "tie_word_embeddings": True,
+    },
+    "granitemoehybrid-attention": GRANITE | {"layer_types": ["attention"] * 4, "num_experts_per_tok": 3},
+    "nemotron_h": NEMOTRON,
+    "nemotron_h-options": NEMOTRON
+    | PLAIN_OPTIONS
+    | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 5, "norm_topk_prob": False, "routed_scaling_factor": 2.5}
+    | {"moe_latent_size": 32, "mlp_bias": True, "attention_bias": True, "time_step_limit": [0.4, 0.9]}
+    | {"mlp_hidden_act": "silu", "mamba_hidden_act": "gelu"},
+    "lfm2": LFM2 | {"block_ffn_dim_multiplier": 1.5},
+    "lfm2-options": LFM2
+    | {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False, "block_ff_dim": 19}
+    | {"tie_embedding": False, "head_dim": 10, "rope_theta": 50.0},
+}
