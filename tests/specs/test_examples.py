@@ -33,7 +33,8 @@ def test_an_example_builds_and_runs(path):
 
 def test_the_manual_names_every_field_kind_and_preset():
     classes = [ModelSpec, Rule, NormSpec, SpoutSpec, HeadSpec, RopeSpec, RopeScaling, *BLOCK_SPECS.values()]
-    names = {name for cls in classes for name in cls.model_fields} | {*BLOCK_SPECS, *presets()}
+    elsewhere = re.findall(r"`([\w-]+)`", (ROOT / "docs/families.md").read_text(encoding="utf-8"))
+    names = {name for cls in classes for name in cls.model_fields} | {*BLOCK_SPECS} | (set(presets()) - set(elsewhere))
     quoted = re.findall(r"[`.]([\w-]+)(?=`)", (ROOT / "docs/specs.md").read_text(encoding="utf-8"))
     assert names - set(quoted) == set()
 
