@@ -31,8 +31,9 @@ def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
 class Linear(nn.Module):
     """`x @ weight.T + bias`. With `experts`, a stack of such maps, of which each token picks its own.
 
-    An int8 `weight` comes with a float32 `scale` for each output. A `precise` map is never quantised, and its
-    input is never rounded to bfloat16, as that of a bfloat16 model's other maps may be. `std` overrides the model's scale of fresh weights.
+    An int8 `weight` comes with a float32 `scale` for each output. A `precise` map is never quantised, and its input
+    is never rounded to bfloat16, as that of a bfloat16 model's other maps may be. `std` overrides the model's scale
+    of fresh weights.
     """
 
     scale: Tensor | None

@@ -12,6 +12,8 @@ class CudaGraph:
 
     is_static = True  # or the capture would have failed
     needs_check = False
+    stream: torch.cuda.Stream
+    graph: torch.cuda.CUDAGraph
 
     def __init__(self, step: Callable[[], Tensor], device: torch.device, others: "weakref.WeakSet[CudaGraph]") -> None:
         """It shares the memory pool of `others`, and joins them. Only one of them runs at a time."""

@@ -33,7 +33,7 @@ class Recording(TorchDispatchMode):
     needs_check = True  # code that bypasses both the dispatcher and our launches goes unseen
 
     def __init__(self, step: Callable[[], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.is_static = True
         self._calls: list[Any] = []
         self._memory = Memory()
@@ -45,7 +45,8 @@ class Recording(TorchDispatchMode):
             _active.recording = None
         self._storages = self._memory.settle()
         self.steps: list[Callable[[], Any]] = []  # what a replay calls from Python
-        for native, calls in groupby(self._calls, lambda call: isinstance(call, Call)):
+        for native, group in groupby(self._calls, lambda call: isinstance(call, Call)):
+            calls = list(group)
             self.steps += [Tape(calls)] if native else calls
 
     def __call__(self) -> None:

@@ -60,7 +60,7 @@ class Request:
             self.batch.noise.uniform_(generator=self.generator)
 
     def accept(self, chosen: list[list[list[int]]]) -> list[list[int | None]]:
-        """Steps of chosen tokens, [steps, B, 1], up to the one that ends the last row. A row that had ended gets None."""
+        """Steps of chosen tokens, [steps, B, 1], up to the one that ends the last row. Ended rows get None."""
         steps = []
         for step in chosen:
             if not self.ended:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -91,8 +91,9 @@ class Runner:
 
         self.enter = region("embedding", _enter, structure(model.embedding, model.positions))
         self.head = region("head", _score, spec.head, structure(model.head, model.embedding))
-        self.layers = []  # each block's region, module, and the axis of each state that has one entry per token
-        self._rewritten = []  # the states that a step cannot simply write a second time
+        # Each block's region and module, and the axis of each state that has one entry per token.
+        self.layers: list[tuple[Region, nn.Module, dict[str, int]]] = []
+        self._rewritten: list[tuple[int, str]] = []  # the states that a step cannot simply write a second time
         for placed, residual in zip(spec.placements, model.residuals, strict=True):
             states = placed.block.state(spec.hidden_size, max_length)
             axes = {name: state.token_axis + 1 for name, state in states.items() if state.token_axis is not None}
@@ -159,8 +160,8 @@ class Runner:
     def _batch(self, rows: int) -> Batch:
         batch = self.batches.pop(rows, None)
         if batch is None:
-            buffers = (buffer[:rows].detach() for buffer in (self.tokens, self.counts, self.noise))
-            batch = Batch(self.cache.first_rows(rows), *buffers)
+            tokens, counts, noise = (buffer[:rows].detach() for buffer in (self.tokens, self.counts, self.noise))
+            batch = Batch(self.cache.first_rows(rows), tokens, counts, noise)
         self.batches[rows] = batch
         if len(self.batches) > _KEPT_BATCH_SIZES:
             del self.batches[next(iter(self.batches))]
@@ -177,7 +178,7 @@ class Runner:
 
     def _layers(self, batch: Batch, x: Tensor, context: Context) -> Tensor:
         def symbolic() -> Iterator[tuple[Tensor, list[int]]]:
-            for tensor in (x, *(getattr(context, field.name) for field in fields(context))):
+            for tensor in (x, *vars(context).values()):
                 if isinstance(tensor, Tensor):
                     yield tensor, [0, 1][: tensor.ndim]
             for name, tensor in state.items():

@@ -29,7 +29,7 @@ def _above(weights: Pointer, size: int, floor: float, by_count: bool) -> float:
     for i in range(0, size, LANES):
         weight = load(weights, i, size - i)
         sums += if_less(weight, floor, 0, splat(1) if by_count else weight)
-    return total(sums)  # type: ignore[no-any-return]
+    return total(sums)
 
 
 @kernel

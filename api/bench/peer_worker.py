@@ -23,7 +23,7 @@ def transformers_peer(path: str, threads: int, device: str, dtype: str, mode: st
     import transformers
 
     torch.set_num_threads(threads)
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     config = transformers.AutoConfig.from_pretrained(path)
     options: dict[str, Any] = {"experts_implementation": "eager"} if mode == "expert loop" else {}
     options["dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"] = getattr(torch, dtype)
@@ -36,7 +36,8 @@ def transformers_peer(path: str, threads: int, device: str, dtype: str, mode: st
         settings |= {"cache_implementation": "static", "compile_config": compiling}
 
     def generate(ids: Ids, count: int) -> tuple[list[float], Any]:
-        times, first = [], []
+        times: list[float] = []
+        first = []
 
         def note(_: Any, scores: Any) -> Any:
             if not times:
@@ -107,7 +108,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what the peer prints must not mix with the answers
     options = json.loads(sys.argv[1])
-    generate = {"transformers": transformers_peer, "llama.cpp": llama_cpp_peer}[options["peer"]](**options)
+    generate = (transformers_peer if options["peer"] == "transformers" else llama_cpp_peer)(**options)
     for line in sys.stdin:
         request = json.loads(line)
         start = time.perf_counter()

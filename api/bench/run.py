@@ -93,7 +93,8 @@ def benchmark(
             peers = start_peers(name, model, ours.bits == 8, rows, length, folder, peer_python)
             systems |= _contenders(peers, ours, cases, new_tokens, stack, skipped, progress)
         progress("Measuring the machine")
-        probes, results, bandwidths = Probes(model.dtype, place), [], []
+        probes, bandwidths = Probes(model.dtype, place), []
+        results: list[Result] = []
         for ids in cases:
             runs: dict[System, list[list[float]]] = {system: [] for system in systems}
             progress(f"Timing {len(ids)} × {ids.shape[1]:,} tokens")

@@ -7,7 +7,7 @@ Arithmetic on a vector and a scalar applies the scalar to every lane.
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 from llvmlite import ir
@@ -24,7 +24,9 @@ BFLOAT16, FLOAT16, PAIR = types.uint16, types.int16, types.uint32  # a pair is t
 OPTIONS = {"_nrt": False, "error_model": "numpy"}  # no allocation and no exceptions, so no need of a runtime
 kernel = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)
 
-Pointer = Vector = Any  # for annotations; Numba infers the real types
+# For annotations; Numba infers the real types.
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
 
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)

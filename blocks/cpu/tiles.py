@@ -84,7 +84,9 @@ def dot_tile(
     def products(some: Sequence[Any]) -> list[Any]:
         weights = [builder.gep(w, [builder.mul(row, depth)]) for row in some]
         # So few sums would wait on their own additions, unless alternate steps add to separate ones.
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in some * len(inputs)] for _ in range(chains)]
+        sums = [
+            [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in product(some, inputs)] for _ in range(chains)
+        ]
 
         def step(index: Any, chain: int = 0, count: Any = None) -> None:
             left = [_words(builder, paired, weight, w.kind.dtype, index, count) for weight in weights]

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
+HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
 
 
 def supports(device: torch.device) -> bool:
     """Whether the kernels run on this CUDA device. Their bfloat16 products need compute capability 8."""
-    return _HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
+    return HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 @cache

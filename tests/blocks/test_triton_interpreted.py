@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from blockloom.blocks.gpu.runtime import AVAILABLE
+from blockloom.blocks.gpu.runtime import HAS_TRITON
 
 
-@pytest.mark.skipif(not AVAILABLE, reason="needs Triton")
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 def test_kernels_match_their_references():
     tests = Path(__file__).parents[1] / "gpu" / "test_gpu_kernels.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not TestFullSizes", str(tests)]

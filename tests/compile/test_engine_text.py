@@ -53,5 +53,5 @@ def test_masks_are_filled_and_nothing_else_changes(engine):
     ids, guesses = encoded["input_ids"][0], engine.model(**encoded).logits[0].argmax(-1)
     expected = torch.where(ids == tokenizer.mask_token_id, guesses.roll(1), ids)
     assert engine.fill_masks(text) == tokenizer.decode(expected, skip_special_tokens=True)
-    with pytest.raises(bl.InputError, match="holds no <.inputmask.>"):
+    with pytest.raises(bl.InputError, match=r"holds no <\|inputmask\|>"):
         engine.fill_masks("あい")

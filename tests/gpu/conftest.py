@@ -5,13 +5,13 @@ import os
 import pytest
 import torch
 
-from blockloom.blocks.gpu.runtime import AVAILABLE
+from blockloom.blocks.gpu.runtime import HAS_TRITON
 from blockloom.blocks.ops.dispatch import gpu_ops
 
 
 @pytest.fixture(scope="module")
 def cuda():
-    if not (torch.cuda.is_available() and AVAILABLE):
+    if not (torch.cuda.is_available() and HAS_TRITON):
         pytest.skip("needs a CUDA GPU and Triton")
     return torch.device("cuda")
 

@@ -21,7 +21,7 @@ def render(conversations: list[Any], template: str, variables: dict[str, Any]) -
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:
-        texts, _ = render_jinja_template(conversations, chat_template=template, **variables)
+        texts = render_jinja_template(conversations, chat_template=template, **variables)[0]
     except Exception as error:  # a template can raise whatever its expressions do
         raise InputError(f"the chat template failed: {error}") from error
     return list(texts)
