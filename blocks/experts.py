@@ -42,6 +42,14 @@ class Routed(FeedForward):
         return widen(x if dtype == torch.float32 else x.to(dtype))
 
 
+def _pick(scores: Tensor, choices: Tensor) -> Tensor:
+    """A gather along the last axis. Inductor can read the gradient of torch's own before it has been scattered."""
+    if not scores.requires_grad:
+        return scores.gather(-1, choices)
+    chosen = choices.unsqueeze(-1) == torch.arange(scores.shape[-1], device=scores.device)  # [B, T, k, E]
+    return torch.where(chosen, scores.unsqueeze(-2), 0).sum(-1)
+
+
 @register_block(MoESpec)
 class MoE(Routed):
     selection_bias: Tensor | None
@@ -88,14 +96,14 @@ class MoE(Routed):
 
     def _weights(self, logits: Tensor, choices: Tensor) -> Tensor:
         if not self.spec.renormalize:
-            return self._scores(logits).gather(-1, choices) * self.spec.routed_scale
-        chosen = logits.gather(-1, choices)  # through logarithms, since the scores' sum may underflow
+            return _pick(self._scores(logits), choices) * self.spec.routed_scale
+        chosen = _pick(logits, choices)  # through logarithms, since the scores' sum may underflow
         return (F.logsigmoid(chosen) if self.spec.scores_by_sigmoid else chosen).softmax(-1) * self.spec.routed_scale
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast to 16 bits spares the selection bias, whose small differences decide the routes."""
         bias = self.selection_bias
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         if bias is not None and self.selection_bias is not None and self.selection_bias.itemsize < bias.itemsize:
             self.selection_bias = bias.to(self.selection_bias.device, torch.float32)
         return self
@@ -109,7 +117,7 @@ class Switch(Routed):
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         logits, choice = self.route(x, context)
-        weight = logits.softmax(-1).gather(-1, choice)  # [B, T, 1]
+        weight = _pick(logits.softmax(-1), choice)  # [B, T, 1]
         served = context.mask.unsqueeze(-1)
         if self.spec.expert_capacity:
             served = served & self._within_capacity(choice, state["load"], context.in_prompt.unsqueeze(-1))

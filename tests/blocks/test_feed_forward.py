@@ -9,7 +9,7 @@ from helpers import assert_close, randomize
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import WIDTH, block_specs
-from tiny import new_state, noise, random_block, run_block
+from tiny import new_state, noise, random_block, random_model, run_block, stack, tokens
 
 from blockloom.blocks import Norm, Record, ops
 from blockloom.graphs.layout import locate
@@ -82,6 +82,17 @@ def test_top_k_equals_a_stable_sort(size, k, levels, step):
     assert torch.equal(ops.top_k(scores, k), expected)
     assert torch.equal(ops.top_k(scores.float(), k), expected)
     assert set(ops.top_k(scores.float() * torch.nan, k).unique().tolist()) <= set(range(size))
+
+
+def test_compiled_gradients_reach_the_router_from_the_output_and_the_balance_loss():
+    spec = MoESpec(intermediate_size=8, num_experts=4, top_k=3, scoring="sigmoid", balance_loss_weight=0.1)
+    model, ids = random_model(stack(spec), torch.float32), tokens(2, 70)
+
+    def gradients(run):
+        return torch.autograd.grad(run(ids, labels=ids).loss, list(model.parameters()))
+
+    for actual, expected in zip(gradients(torch.compile(model, fullgraph=True)), gradients(model), strict=True):
+        assert_close(actual, expected)
 
 
 def test_a_16_bit_model_keeps_its_selection_bias_exact():
