@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 CHUNK = 64
 
@@ -18,7 +19,13 @@ def chunked_attention(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, h: Tensor, delta: bool
 ) -> tuple[Tensor, Tensor]:
     """What `sequential_attention` gives."""
-    return (_attend if torch.compiler.is_exporting() else _forward)(q, k, v, log_decay, rate, h, delta)
+    arguments = q, k, v, log_decay, rate, h, delta
+    if torch.compiler.is_exporting():
+        return _attend(*arguments)
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return _forward(*arguments)
+    with torch.autocast(q.device.type, enabled=False):  # the op's backward would refuse a caller's saved-tensor hooks
+        return checkpoint(_attend, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
 def _attend(

@@ -109,8 +109,11 @@ def test_chunks_give_the_values_and_gradients_of_the_reference(delta, length, fa
         outputs = attend(*inputs, delta)
         return *outputs, *torch.autograd.grad(outputs, inputs, [noise(*output.shape) for output in outputs])
 
-    for actual, expected in zip(run(chunked_attention), run(sequential_attention), strict=True):
-        assert torch.allclose(actual, expected, rtol=1e-9, atol=1e-11)
+    with torch.autograd.graph.save_on_cpu():
+        eager = run(chunked_attention)
+    for results in (eager, run(torch.ops.blockloom.chunked_attention)):
+        for actual, expected in zip(results, run(sequential_attention), strict=True):
+            assert torch.allclose(actual, expected, rtol=1e-9, atol=1e-11)
 
 
 def test_a_repeated_key_that_never_fades_stays_accurate():
