@@ -86,7 +86,14 @@ class Runner:
 
         @cache
         def region(label: str, function: Callable[..., Any], *key: Any) -> Region:
-            shared = spec.hidden_size, spec.norm, model.dtype, max_length == 1
+            shared = (
+                spec.hidden_size,
+                spec.norm,
+                spec.embedding_scale,
+                spec.residual_scale,
+                model.dtype,
+                max_length == 1,
+            )
             return Region(compiler, label, function, (*shared, *key))
 
         self.enter = region("embedding", _enter, structure(model.embedding, model.positions))
@@ -129,9 +136,13 @@ class Runner:
 
     def decode(self, batch: Batch) -> Tensor:
         """Read the batch's tokens and leave the next ones. The next call may overwrite the logits, [B, 1, V]."""
-        wide = self._batch(min(1 << (batch.rows - 1).bit_length(), len(self.tokens))) if self.buckets else batch
+        wide = self._batch(self.bucket(batch.rows)) if self.buckets else batch
         logits = self._replay(wide, "greedy" if self.greedy else "sampled", partial(self.step, wide))
         return logits if wide is batch else logits[: batch.rows]
+
+    def bucket(self, rows: int) -> int:
+        """A power of two, or all. The rows beyond a batch get no real tokens, so their state stays as it is."""
+        return min(1 << (rows - 1).bit_length(), self.cache.batch_size)
 
     def _replay(self, batch: Batch, key: int | str, step: Step) -> Tensor:
         if not self.capture:

@@ -22,7 +22,7 @@ from .sampling import sample
 
 Program = Callable[..., Sequence[Tensor]]
 
-_EXTRA = "install the tensorrt extra: pip install 'blockloom[tensorrt]'"
+_EXTRA = "install Blockloom's `tensorrt` extra"
 _OPTIONS = {
     "require_full_compilation": True,
     "pass_through_build_failures": True,
@@ -79,7 +79,7 @@ class TensorRTRunner(Runner):
         self._arguments = list(weights_of(model).values())
 
     def feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
-        rows, length = self._rows(batch.rows), tokens.shape[1]
+        rows, length = self.bucket(batch.rows), tokens.shape[1]
         width = min(_width(length), self.cache.max_length)
         inputs = [_padded(tokens, rows, width), _padded(counts, rows)]
         if self.model.spec.prefix_lm:  # one engine serves chunks with and without a prefix
@@ -94,15 +94,11 @@ class TensorRTRunner(Runner):
         return logits[: len(flat)].unflatten(0, x.shape[:2])
 
     def step(self, batch: Batch) -> Tensor:
-        rows = self._rows(batch.rows)
+        rows = self.bucket(batch.rows)
         inputs = [_padded(batch.tokens, rows), _padded(batch.counts, rows), self.generated]
         logits = self._run("decode", programs.step, inputs, rows)[: batch.rows]
         sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
         return logits
-
-    def _rows(self, rows: int) -> int:
-        """A power of two, or all. The rows beyond the batch get no real tokens, so their state stays as it is."""
-        return min(1 << (rows - 1).bit_length(), self.cache.batch_size)
 
     def _run(self, label: str, function: Callable[..., Tensor], inputs: list[Tensor], rows: int = 0) -> Tensor:
         """Call the program of `function`, and advance the cache's first `rows`."""

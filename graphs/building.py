@@ -33,10 +33,14 @@ def allocate(model: Model, device: Device | None) -> Model:
             empty = empty_weight(tensor.shape, tensor.dtype, device)
             is_parameter = isinstance(tensor, nn.Parameter)
             setattr(module, name, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty)
+    reset_parameters(model)
+    return model
+
+
+def reset_parameters(model: Model) -> None:
     for module in reversed(list(model.modules())):  # children first, so that a parent has the last word
         if callable(reset := getattr(module, "reset_parameters", None)):
             reset()
-    return model
 
 
 def build(

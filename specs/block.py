@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import EntryPoints, entry_points
 from typing import Any, ClassVar, Literal, TypeVar
 
 from .base import Frozen
@@ -86,13 +87,32 @@ def register_spec(cls: _S) -> _S:
     return cls
 
 
+def _installed() -> EntryPoints:
+    """Each entry point's name is a kind, and its value the module that registers it."""
+    return entry_points(group="blockloom.blocks")
+
+
+def known_kinds() -> list[str]:
+    return sorted({*BLOCK_SPECS, *_installed().names})
+
+
+def spec_class(kind: Any) -> type[BlockSpec]:
+    """The class of a kind. A spec can only name one: what gets imported is up to the installed packages."""
+    if isinstance(kind, str) and kind not in BLOCK_SPECS:
+        for entry in _installed().select(name=kind):
+            try:
+                entry.load()
+            except Exception as error:
+                raise ValueError(f"the kind {kind!r} is installed, but {entry.value} failed: {error!r}") from error
+    if not isinstance(kind, str) or kind not in BLOCK_SPECS:
+        raise ValueError(f"unknown kind {kind!r}; the kinds are: {', '.join(known_kinds())}")
+    return BLOCK_SPECS[kind]
+
+
 def parse_block(value: Any) -> BlockSpec:
-    """Validate a block with the class registered for its `kind`."""
+    """Validate a block with the class of its `kind`."""
     if isinstance(value, BlockSpec):
         return value
-    kinds = ", ".join(sorted(BLOCK_SPECS))
     if not isinstance(value, Mapping) or "kind" not in value:
-        raise ValueError(f"a block is a mapping with a `kind`, one of: {kinds}")
-    if not isinstance(value["kind"], str) or value["kind"] not in BLOCK_SPECS:
-        raise ValueError(f"unknown kind {value['kind']!r}; the kinds are: {kinds}")
-    return BLOCK_SPECS[value["kind"]].model_validate(value)
+        raise ValueError(f"a block is a mapping with a `kind`, one of: {', '.join(known_kinds())}")
+    return spec_class(value["kind"]).model_validate(value)

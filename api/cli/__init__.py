@@ -9,7 +9,7 @@ from blockloom.specs.errors import BlockloomError
 
 from .bench import bench
 from .export import export
-from .inspect import inspect
+from .inspect import inspect, schema
 from .output import note
 from .run import convert, generate, verify
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (inspect, generate, verify, bench, convert, export):
+for command in (inspect, schema, generate, verify, bench, convert, export):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""`blockloom inspect`."""
+"""The commands that only read specs: `inspect` and `schema`."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -8,6 +8,7 @@ from typer import Option
 from blockloom.specs import ModelSpec, estimate, load_spec
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.model import SLOTS
+from blockloom.specs.schema import json_schema
 
 from . import options
 from .output import plain, print_json, print_table, size
@@ -49,6 +50,11 @@ def inspect(
         ],
         right=[1],
     )
+
+
+def schema(as_json: options.Json = True) -> None:
+    """Print the JSON Schema of specs, with which editors complete and check them."""
+    print_json(json_schema())
 
 
 def _print_schedule(spec: ModelSpec) -> None:

@@ -97,7 +97,7 @@ class AttentionSpec(BlockSpec):
     dropout: Rate = 0.0
     """Dropout on the attention weights, in training."""
 
-    @field_validator("rope", mode="before")
+    @field_validator("rope", mode="before", json_schema_input_type=RopeSpec | bool | None)
     @classmethod
     def _rope_from_flag(cls, value: Any) -> Any:
         return {} if value is True else None if value is False else value

@@ -5,10 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import WIDTH, batches, block_specs, splits
 from tiny import new_state, noise, random_block, random_model, run_block, stack, tokens
 
 from blockloom.blocks.attention import rope_frequencies
@@ -17,6 +15,8 @@ from blockloom.graphs.layout import locate
 from blockloom.specs import estimate
 from blockloom.specs.errors import SpecError
 from blockloom.specs.kinds import AttentionSpec, MLPSpec, RopeSpec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import WIDTH, batches, block_specs, splits
 
 
 def attend(block, x):

@@ -4,16 +4,16 @@ from typing import Literal
 
 import pytest
 import torch
-from helpers import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import KINDS, WIDTH, block_specs, model_specs, splits
-from tiny import new_state, noise, random_block, random_model, run_block, stack, tokens
+from tiny import KINDS, new_state, noise, random_block, run_block
 
-from blockloom.blocks import BLOCKS, Block, Linear, register_block
+from blockloom.blocks import BLOCKS, Block, register_block
 from blockloom.blocks.ops import reference_ops
 from blockloom.graphs.layout import locate
-from blockloom.specs import BLOCK_SPECS, BlockSpec, StateSpec, estimate, load_spec
+from blockloom.specs import BLOCK_SPECS, BlockSpec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import WIDTH, block_specs, splits
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 few = settings(max_examples=15)
@@ -97,48 +97,6 @@ def test_dropout_acts_in_training(kind, data):
 def test_gradients_equal_finite_differences(kind, data):
     block, x = random_block(data.draw(block_specs(kind))), noise(2, 5, WIDTH).requires_grad_()
     assert torch.autograd.gradcheck(lambda x: run_block(block, x), x, fast_mode=True)
-
-
-@pytest.fixture
-def running_sum():
-    """A new kind with state of its own, registered for one test."""
-
-    class RunningSumSpec(BlockSpec):
-        slot = "mixer"
-        kind: Literal["running_sum"] = "running_sum"
-        channels: int = 5
-
-        def parameters(self, width):
-            return 2 * width * self.channels
-
-        def state(self, width, max_length):
-            return {"sum": StateSpec((self.channels,), "float32")}
-
-    @register_block(RunningSumSpec)
-    class RunningSum(Block):
-        def __init__(self, spec, width, eps):
-            super().__init__(spec, width, eps)
-            self.down, self.up = Linear(width, spec.channels), Linear(spec.channels, width)
-
-        def forward(self, x, state, context):
-            sums = state["sum"].unsqueeze(1) + (self.down(x) * context.mask.unsqueeze(-1)).cumsum(1)
-            state["sum"].copy_(sums[:, -1].detach())
-            return self.up(sums)
-
-    yield RunningSumSpec
-    del BLOCKS["running_sum"], BLOCK_SPECS["running_sum"]
-
-
-@settings(max_examples=3)
-@given(data=st.data())
-def test_a_new_kind_needs_only_its_registration(running_sum, data):
-    spec = data.draw(model_specs("running_sum"))
-    model, ids = random_model(spec), tokens(2, 6)
-    cache = model.new_cache(2, 6)
-    steps = [model(part, cache=cache).logits for part in ids.split(4, dim=1)]
-    assert_close(torch.cat(steps, dim=1), model(ids).logits, 1e-9)
-    assert estimate(spec).parameters == sum(parameter.numel() for parameter in model.parameters())
-    assert load_spec(stack(running_sum()).to_dict()) == stack(running_sum())
 
 
 def test_a_kind_cannot_be_registered_twice():

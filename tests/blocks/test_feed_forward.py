@@ -5,15 +5,15 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, randomize
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import WIDTH, block_specs
 from tiny import new_state, noise, random_block, random_model, run_block, stack, tokens
 
 from blockloom.blocks import Norm, Record, ops
 from blockloom.graphs.layout import locate
 from blockloom.specs.kinds import MLPSpec, MoESpec, SwitchSpec
+from blockloom.testing import assert_close, randomize
+from blockloom.testing.strategies import WIDTH, block_specs
 
 ACTIVATIONS = {
     "silu": lambda x: x * x.sigmoid(),

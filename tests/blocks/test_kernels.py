@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import assert_close
 from hypothesis import given
 from hypothesis import strategies as st
 
 from blockloom.blocks import ops
 from blockloom.blocks.cpu import runtime, target
+from blockloom.testing import assert_close
 
 pytestmark = pytest.mark.skipif(not target.SUPPORTED, reason="this processor runs the portable ops")
 

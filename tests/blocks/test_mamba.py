@@ -3,9 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
 from hypothesis import given, settings
-from strategies import WIDTH, block_specs
 from tiny import mixture, new_state, noise, random_block, random_model, run_block, stack, tokens
 
 from blockloom.blocks import ACTIVATIONS
@@ -14,6 +12,8 @@ from blockloom.blocks.ops.associative_scan import CHUNK, associative_scan
 from blockloom.blocks.ops.scan import sequential_scan
 from blockloom.graphs.layout import locate
 from blockloom.specs.kinds import MambaSpec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import WIDTH, block_specs
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 5])

@@ -7,10 +7,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from strategies import WIDTH, block_specs
 from tiny import new_state, noise, random_block, run_block, stack
 
 from blockloom.blocks import ACTIVATIONS, ops
@@ -20,6 +18,8 @@ from blockloom.blocks.ops.linear_attention import sequential_attention
 from blockloom.graphs.building import build
 from blockloom.graphs.layout import locate
 from blockloom.specs.kinds import GatedDeltaSpec, Mamba2Spec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import WIDTH, block_specs
 
 few = settings(max_examples=15)
 both_rules = pytest.mark.parametrize("delta", [False, True])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import KINDS, model_specs
+from tiny import KINDS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +15,7 @@ from blockloom.blocks import ops
 from blockloom.blocks.gpu import ops as gpu
 from blockloom.blocks.gpu import runtime
 from blockloom.blocks.ops.dispatch import fits_gpu_kernels, gpu_ops
+from blockloom.testing.strategies import model_specs
 
 
 class Capturable(TorchDispatchMode):

@@ -6,10 +6,6 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_close
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
-from strategies import KINDS, batches, model_specs
 from tiny import mixed_batch, mixture, random_model, stack, tokens
 from torch._dynamo.utils import counters
 
@@ -17,6 +13,7 @@ import blockloom as bl
 from blockloom.blocks.cpu.target import SUPPORTED
 from blockloom.compile import regions
 from blockloom.specs.kinds import MLPSpec
+from blockloom.testing import assert_close
 
 pytestmark = [
     pytest.mark.skipif(not regions.has_compiler(), reason="Inductor needs a C++ compiler"),
@@ -101,16 +98,6 @@ class TestOneMixture:
         deep, compiled = random_model(mixture({"num_layers": 8}), torch.float32), []
         bl.Engine(deep, 2, 80, progress=compiled.append).generate(tokens(2, 5), 2)
         assert compiled == []
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=2, phases=[Phase.generate])
-@given(data=st.data())
-def test_compiled_equals_eager(kind, data):
-    spec = data.draw(model_specs(kind, max_layers=1))
-    model, batch = random_model(spec, torch.float32), data.draw(batches(spec))
-    logits = bl.Engine(model, 3, 12).logits(**batch.inputs(), decode_last=4)
-    assert_close(logits[batch.attention_mask], model(**batch.inputs()).logits[batch.attention_mask])
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", "int8"), ("float16", None)])

@@ -5,14 +5,11 @@ import threading
 
 import pytest
 import torch
-from helpers import assert_close
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from strategies import KINDS, batches, model_specs
 from tiny import VOCABULARY, mixed_batch, mixture, random_model, tokens
 
 import blockloom as bl
 from blockloom.specs import GenerationSettings
+from blockloom.testing import assert_close
 
 UNLIMITED = {"blocks.switch.expert_capacity": None}  # so that a plain pass treats new tokens as the engine does
 
@@ -35,17 +32,6 @@ def greedy(model, count, input_ids, token_type_ids=None, spout=None):
         types = None if token_type_ids is None else torch.cat([token_type_ids, 0 * ids[:, input_ids.shape[1] :]], 1)
         ids = torch.cat([ids, model(ids, token_type_ids=types, spout=spout).logits[:, -1:].argmax(-1)], dim=1)
     return ids[0, input_ids.shape[1] :]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=10)
-@given(data=st.data(), chunk=st.integers(1, 12), decode_last=st.integers(0, 9))
-def test_any_chunking_gives_the_models_logits(kind, data, chunk, decode_last):
-    spec = data.draw(model_specs(kind))
-    batch, model = data.draw(batches(spec)), random_model(spec)
-    engine = bl.Engine(model, 3, batch.entries, "eager", prefill_chunk=chunk)
-    logits = engine.logits(**batch.inputs(), decode_last=decode_last)
-    assert_close(logits[batch.attention_mask], model(**batch.inputs()).logits[batch.attention_mask], 1e-9)
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1024])

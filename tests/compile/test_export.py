@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close
 from tiny import mixture, noise, random_model, stack, tokens
 
 import blockloom as bl
@@ -19,6 +18,7 @@ from blockloom.compile.export.aot import REDUCTIONS
 from blockloom.compile.export.tracing import trace, weights_of
 from blockloom.compile.regions import has_compiler
 from blockloom.specs import BLOCK_SPECS, GenerationSettings
+from blockloom.testing import assert_close
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "run_exported.py")
 Exported = runpy.run_path(EXAMPLE)["Exported"]

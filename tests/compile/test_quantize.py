@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from helpers import assert_close
 from tiny import mixed_batch, mixture, random_model
 
 import blockloom as bl
 from blockloom.blocks import Linear
 from blockloom.compile.quantize import inference_copy
+from blockloom.testing import assert_close
 
 
 def quantised_parts(model):

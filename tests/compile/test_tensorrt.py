@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from strategies import KINDS, block_specs
-from tiny import mixed_batch, mixture, noise, random_model, stack, tokens
+from tiny import KINDS, mixed_batch, mixture, noise, random_model, stack, tokens
 from torch import fx, nn
 
 import blockloom as bl
@@ -22,6 +20,8 @@ from blockloom.compile.export.lowering import for_tensorrt
 from blockloom.compile.export.tracing import trace
 from blockloom.compile.tensorrt import TensorRTRunner, build_engine, check_tensorrt
 from blockloom.specs import BLOCK_SPECS
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import block_specs
 
 _LINES = [line.split() for line in Path(__file__).with_name("tensorrt_ops.txt").read_text().splitlines()]
 CONVERTED = {words[0]: len(words) > 1 for words in _LINES if words[0] != "#"}

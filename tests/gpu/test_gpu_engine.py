@@ -4,15 +4,15 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_close
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from strategies import KINDS, batches, model_specs
-from tiny import mixed_batch, mixture, random_model, tokens
+from tiny import KINDS, mixed_batch, mixture, random_model, tokens
 
 import blockloom as bl
 from blockloom.blocks import ops
 from blockloom.compile.quantize import inference_copy
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import batches, model_specs
 
 
 def engine_for(model, device, **options):

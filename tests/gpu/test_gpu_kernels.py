@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import mixed_batch, mixture, random_model
@@ -16,6 +15,7 @@ from tiny import mixed_batch, mixture, random_model
 from blockloom.blocks import ops
 from blockloom.blocks.gpu import runtime
 from blockloom.compile.quantize import inference_copy
+from blockloom.testing import assert_close
 
 # Two roundings to the dtype, at most; in float32, a sum's own. TF32 would be off by 3e-4.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}

@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from helpers import assert_close
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from strategies import KINDS, batches, model_specs, splits
 from tiny import mixed_batch, mixture, noise, random_model, stack, tokens
 
 from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import MambaSpec
+from blockloom.testing import assert_close
 
 
 @pytest.fixture(scope="module")
@@ -20,20 +17,6 @@ def model():
 def same_contents(cache, other):
     pairs = zip([cache.lengths, *cache.tensors()], [other.lengths, *other.tensors()], strict=True)
     return all(torch.equal(a, b) for a, b in pairs)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=20)
-@given(data=st.data())
-def test_any_split_equals_one_pass(kind, data):
-    spec = data.draw(model_specs(kind))
-    model, batch = random_model(spec), data.draw(batches(spec))
-    rows, length = batch.input_ids.shape
-    cache = model.new_cache(rows, batch.entries)  # an exact fit, so that pads lie past its end
-    chunks = data.draw(splits(length, batch.prefix_end))
-    logits = torch.cat([model(**batch.inputs(chunk), cache=cache).logits for chunk in chunks], dim=1)
-    assert_close(logits, model(**batch.inputs()).logits, 1e-9)
-    assert torch.equal(cache.lengths, batch.attention_mask.sum(1) + (batch.spout is not None))
 
 
 @pytest.mark.parametrize("sizes", [[31, 1, 38], [32, 33, 5], [1, 2, 67], [1] * 70])

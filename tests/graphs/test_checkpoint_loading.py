@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close, randomize
 from safetensors.torch import load_file, save_file
 
 import blockloom as bl
 from blockloom.compile.quantize import inference_copy
 from blockloom.graphs.checkpoints import links, reading
+from blockloom.testing import assert_close, randomize
 
 CONFIG = {"model_type": "jamba", "vocab_size": 37, "hidden_size": 16, "intermediate_size": 10, "num_hidden_layers": 2}
 CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 3, "mamba_d_state": 5}

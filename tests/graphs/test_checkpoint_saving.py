@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close, randomize
 
 import blockloom as bl
 from blockloom.specs import GenerationSettings
+from blockloom.testing import assert_close, randomize
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 LLAMA = {"model_type": "llama", "vocab_size": 37, "hidden_size": 16, "intermediate_size": 10, "num_attention_heads": 4}

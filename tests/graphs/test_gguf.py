@@ -4,10 +4,10 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_close, randomize
 
 import blockloom as bl
 from blockloom.graphs.checkpoints.gguf import write_gguf
+from blockloom.testing import assert_close, randomize
 
 gguf = pytest.importorskip("gguf")
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import masks, model_specs
 from tiny import mixed_batch, mixture, noise, random_model, stack, tokens
 
 from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import MoESpec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import masks, model_specs
 
 
 def balance(logits, k):

@@ -6,17 +6,16 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from strategies import KINDS, WIDTH, batches, model_specs
 from tiny import VOCABULARY, mixed_batch, mixture, noise, random_model, stack, tokens
 
-from blockloom.blocks.ops import reference_ops
 from blockloom.graphs.building import build
 from blockloom.specs import estimate
 from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import AttentionSpec, MambaSpec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import WIDTH, model_specs
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 EVERYTHING = {"output_hidden_states": True, "output_attentions": True, "output_router_logits": True}
@@ -27,32 +26,6 @@ def model():
     return random_model(mixture())
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=15)
-@given(data=st.data())
-def test_a_padded_row_equals_that_row_alone(kind, data):
-    spec = data.draw(model_specs(kind))
-    model, batch = random_model(spec), data.draw(batches(spec))
-    rows = len(batch.input_ids)
-    cache, more = model.new_cache(rows, batch.entries + 2), tokens(rows, 2)
-    prefill = model(**batch.inputs(), cache=cache).logits
-    steps = torch.cat([model(token, cache=cache).logits for token in more.split(1, dim=1)], dim=1)
-    for row, real in enumerate(batch.attention_mask):
-        alone = model.new_cache(1, batch.entries + 2)
-        assert_close(prefill[row, real], model(**batch.alone(row), cache=alone).logits[0], 1e-9)
-        assert_close(steps[row], model(more[[row]], cache=alone).logits[0], 1e-9)
-
-
-@given(data=st.data())
-@torch.no_grad()
-def test_default_ops_in_float32_equal_the_reference_in_float64(data):
-    spec = data.draw(model_specs())
-    batch = data.draw(batches(spec))
-    with reference_ops():
-        expected = random_model(spec)(**batch.inputs()).logits
-    assert_close(random_model(spec, torch.float32)(**batch.inputs()).logits, expected)
-
-
 @given(model_specs(), st.sampled_from(DTYPES), st.sampled_from([None, 3]))
 def test_the_estimate_equals_the_built_model_and_its_cache(spec, dtype, num_labels):
     spec = spec.replace({"head.num_labels": num_labels, "head.tied": spec.head.tied and not num_labels})
@@ -60,7 +33,8 @@ def test_the_estimate_equals_the_built_model_and_its_cache(spec, dtype, num_labe
     assert cost.parameters == sum(parameter.numel() for parameter in model.parameters())
     assert cost.weight_bytes == sum(parameter.nbytes for parameter in model.parameters())
     assert cost.kv_cache_bytes + cost.state_bytes == model.new_cache(3, 11).nbytes
-    assert cost.kv_cache_bytes == model.new_cache(3, 22).nbytes - model.new_cache(3, 11).nbytes
+    grown = estimate(spec, context=22, batch_size=3, dtype=dtype).kv_cache_bytes - cost.kv_cache_bytes
+    assert grown == model.new_cache(3, 22).nbytes - model.new_cache(3, 11).nbytes
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import WIDTH, batches, block_specs, instances
 from tiny import mixed_batch, mixture, noise, random_model, stack
 
 from blockloom.blocks.attention import rope_frequencies
 from blockloom.specs.kinds import RopeSpec
 from blockloom.specs.options import NormSpec
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import WIDTH, batches, block_specs, instances
 
 
 def affine(linear, x):
@@ -90,12 +90,19 @@ class Transformer:
         return affine(block.out, (weights @ v).transpose(1, 2).flatten(2))
 
 
+def keeps_lengths(rope):
+    return rope.scaling is None or rope.scaling.type != "yarn"
+
+
 @st.composite
 def transformers(draw):
     """Three attention layers, of which the last two have ext blocks."""
     options = {"learned_positions": 20, "prefix_lm": True, "spout": {"size": 13, "depth": 2}}
     head = {"tied": True, "projection": "silu", "logit_bias": True}
-    spec = stack(draw(block_specs("attention")), 3, norm=draw(instances(NormSpec)), head=head, **options)
+    plain = {"window": None, "qk_norm": False, "output_gate": False, "scale": None}  # tests/blocks covers these
+    rope = draw(st.none() | instances(RopeSpec, fraction=1.0).filter(keeps_lengths))
+    block, norm = draw(block_specs("attention", rope=rope, **plain)), draw(instances(NormSpec, zero_centered=False))
+    spec = stack(block, 3, norm=norm, head=head, **options)
     ext = {"blocks.ext": {"kind": "ext", "intermediate_size": 17}, "schedule.ffn": [{"use": "ext", "start": 1}]}
     return random_model(spec.replace(ext))
 

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from helpers import assert_close
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from strategies import KINDS, block_specs
-from tiny import mixed_batch, mixture, random_model, stack, tokens
+from tiny import KINDS, mixed_batch, mixture, random_model, stack, tokens
+
+from blockloom.testing import assert_close
+from blockloom.testing.strategies import block_specs
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 from family_configs import CONFIGS, JAMBA, LLAMA, NEMOTRON
-from helpers import assert_close, randomize
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import blockloom as bl
 from blockloom.specs.families import FAMILIES
+from blockloom.testing import assert_close, randomize
 
 IDS = torch.randint(1, 67, (3, 11), generator=torch.Generator().manual_seed(0))
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close
 from safetensors.torch import load_file
 
 import blockloom as bl
+from blockloom.testing import assert_close
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "gptsan"
 GENERATED = ["plain", "prefix", "spout", "over_capacity"]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_close
 from tiny import noise, tokens
 
 from blockloom.graphs.building import build
@@ -15,6 +14,7 @@ from blockloom.specs.kinds import RopeScaling, RopeSpec
 from blockloom.specs.loading import parse_yaml
 from blockloom.specs.options import HeadSpec, NormSpec, SpoutSpec
 from blockloom.specs.schedule import Rule
+from blockloom.testing import assert_close
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,11 +9,11 @@ import pytest
 from family_configs import CONFIGS
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import model_specs
 
 import blockloom as bl
 from blockloom.specs.families import FAMILIES, config_from_spec
 from blockloom.specs.families.generation import config_from_settings, settings_from_config
+from blockloom.testing.strategies import model_specs
 
 JAMBA, LLAMA, GPTSAN = ({"model_type": name} for name in ("jamba", "llama", "gptsan-japanese"))
 

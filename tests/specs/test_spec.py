@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 from ruamel.yaml import YAML
-from strategies import KINDS, model_specs
-from tiny import mixture
+from tiny import KINDS, mixture
 
 from blockloom.specs import ModelSpec, load_spec
 from blockloom.specs.errors import SpecError
+from blockloom.testing.strategies import model_specs
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,14 +1,15 @@
 """Tiny fixed specs, and models and blocks with every tensor randomised."""
 
 import torch
-from helpers import randomize
-from strategies import WIDTH, Batch
 
 from blockloom.blocks import build_block
 from blockloom.graphs.building import build
 from blockloom.graphs.layout import locate
-from blockloom.specs import load_spec
+from blockloom.specs import BLOCK_SPECS, load_spec
+from blockloom.testing import randomize
+from blockloom.testing.strategies import WIDTH, Batch
 
+KINDS = sorted(BLOCK_SPECS)
 VOCABULARY = 29
 
 _MIXTURE = {

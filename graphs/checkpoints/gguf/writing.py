@@ -43,7 +43,7 @@ def write_gguf(
     try:
         import gguf
     except ImportError:
-        raise BackendError("writing GGUF needs the gguf package: pip install 'blockloom[gguf]'") from None
+        raise BackendError("writing GGUF needs the gguf package: pip install gguf") from None
     arch, weights = architecture(model.spec), weights or _own_encoding(model)
     folder = model.tokenizer_folder if tokenizer_folder is ... else tokenizer_folder
     if tokenizer is None and folder is not None:

@@ -1,12 +1,17 @@
-"""What many tests share."""
+"""Making tensors that show faults, and comparing them."""
+
+from typing import TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from blockloom.blocks import Embedding, Linear
 
+_M = TypeVar("_M", bound=nn.Module)
+
 
 @torch.no_grad()
-def randomize(model, seed=0):
+def randomize(model: _M, seed: int = 0) -> _M:
     """Give every tensor random values, at a scale that keeps activations near 1. Fresh weights would hide faults."""
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():
@@ -19,7 +24,7 @@ def randomize(model, seed=0):
     return model
 
 
-def assert_close(actual, expected, tolerance=1e-4):
+def assert_close(actual: Tensor, expected: Tensor, tolerance: float = 1e-4) -> None:
     """The largest error is within `tolerance` of the largest expected magnitude."""
     assert actual.shape == expected.shape
     if expected.numel():

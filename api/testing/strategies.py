@@ -3,26 +3,30 @@
 Specs are drawn from their classes' fields, so a newly registered kind is covered with no edit here.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from types import NoneType, UnionType
-from typing import Annotated, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import torch
 from hypothesis import reject
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from blockloom.specs import BLOCK_SPECS, load_spec
+from blockloom.specs import BLOCK_SPECS, ModelSpec, load_spec
 from blockloom.specs.options import NormSpec, SpoutSpec
 from blockloom.specs.schedule import Rule, resolve
 
-KINDS = sorted(BLOCK_SPECS)
+Strategy = st.SearchStrategy[Any]
+
 WIDTH = 24
 MAX_TOKENS = 40  # a drawn model has room for this many positions
 
+_PADDINGS = ("holes", "left", "right", "none")
+
 # Values by field name. Dimensions that could be mistaken for each other come from different sets.
-_VALUES = {
+_VALUES: dict[str, list[Any]] = {
     "intermediate_size": [17, 19],
     "head_dim": [10, 14, 11],
     "num_heads": [6, 4, 2, 3, 1],
@@ -55,12 +59,12 @@ _VALUES = {
     "theta": [10.0, 10000.0],
     "original_length": [16, 64],
 }
-_DEFAULT_VALUES = {int: [2, 3, 4, 1], float: [0.25, 0.5], bool: [True, False], NoneType: [None]}
+_DEFAULT_VALUES: dict[type, list[Any]] = {int: [2, 3, 4, 1], float: [0.25, 0.5], bool: [True, False], NoneType: [None]}
 # A 16-bit router turns the last bit's noise into another route, which no tolerance covers.
 _CHOICES = {"router_dtype": ["float32", "float64"]}
 
 
-def _values(name, annotation):
+def _values(name: str, annotation: Any) -> Strategy:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _values(name, arguments[0])
@@ -75,10 +79,10 @@ def _values(name, annotation):
     return st.sampled_from(_DEFAULT_VALUES[annotation]) if annotation in _DEFAULT_VALUES else st.from_type(annotation)
 
 
-def instances(cls, check=lambda instance: None, **fixed):
+def instances(cls: type[BaseModel], check: Callable[[Any], None] = lambda instance: None, **fixed: Any) -> Strategy:
     """Valid instances of a spec class, with every field drawn that is not `fixed`."""
 
-    def validated(data):
+    def validated(data: dict[str, Any]) -> BaseModel | None:
         try:
             instance = cls.model_validate(data | fixed)
             check(instance)
@@ -89,7 +93,7 @@ def instances(cls, check=lambda instance: None, **fixed):
     fields = {name: _values(name, field.annotation) for name, field in cls.model_fields.items() if name not in fixed}
 
     @st.composite
-    def valid(draw):
+    def valid(draw: st.DrawFn) -> Any:
         # `filter` gives up after three tries, which would make the kinds with many constraints rare.
         for _ in range(20):
             if (instance := validated(draw(st.fixed_dictionaries(fields)))) is not None:
@@ -99,18 +103,18 @@ def instances(cls, check=lambda instance: None, **fixed):
     return valid()
 
 
-def block_specs(kind, width=WIDTH, **fixed):
+def block_specs(kind: str, width: int = WIDTH, **fixed: Any) -> Strategy:
     """Blocks of a registered kind that have a meaning at this width."""
     return instances(BLOCK_SPECS[kind], lambda block: block.check(width), **fixed)
 
 
 @st.composite
-def _rules(draw, names, num_layers):
+def _rules(draw: st.DrawFn, names: list[str], num_layers: int) -> Any:
     """One rule of any form; it may empty a slot."""
     name, layer = st.sampled_from([*names, None]), st.integers(0, num_layers)
     rule = draw(st.fixed_dictionaries({"use": name}) | st.fixed_dictionaries({"pattern": st.lists(name, min_size=1)}))
     period, start = draw(st.integers(1, 3)), draw(layer)
-    forms = [
+    forms: list[dict[str, Any]] = [
         {"period": period, "offset": start % period},
         {"start": start, "stop": start + period},
         {"layers": draw(st.lists(layer, max_size=3))},
@@ -120,15 +124,22 @@ def _rules(draw, names, num_layers):
 
 
 @st.composite
-def model_specs(draw, kind=None, max_layers=3, **fixed):
-    """Language models with any mixture of blocks. One of `kind`, if given, is in use; `fixed` sets top-level fields."""
+def model_specs(
+    draw: st.DrawFn, kind: str | None = None, max_layers: int = 3, fields: Mapping[str, Any] | None = None, **fixed: Any
+) -> ModelSpec:
+    """Language models with any mixture of blocks. One of `kind`, if given, is in use.
+
+    `fields` are set in that block, and `fixed` in the model.
+    """
     layer_counts = [max_layers, *range(max_layers, 0, -1)]
     width, num_layers = draw(st.sampled_from([WIDTH, 36])), draw(st.sampled_from(layer_counts))
     kinds = _some_kinds(draw, "mixer", [2, 2, 2, 1, 0]) + _some_kinds(draw, "ffn", [3, 2, 2, 1, 0])
-    kinds = dict.fromkeys([kind or draw(st.sampled_from(kinds or KINDS)), *kinds])
-    blocks = {f"my_{name}": draw(block_specs(name, width)) for name in kinds}
+    kind = kind or draw(st.sampled_from(kinds or sorted(BLOCK_SPECS)))
+    given: dict[str, Mapping[str, Any]] = {name: {} for name in [kind, *kinds]}
+    given[kind] = fields or {}
+    blocks = {f"my_{name}": draw(block_specs(name, width, **own)) for name, own in given.items()}
 
-    schedule = {}
+    schedule: dict[str, list[Any]] = {}
     for slot in ("mixer", "ffn"):
         if names := [name for name, block in blocks.items() if block.slot == slot]:
             overrides = draw(st.sampled_from([0, 0, 1, 2]))
@@ -138,7 +149,13 @@ def model_specs(draw, kind=None, max_layers=3, **fixed):
     first, layers = next(iter(blocks)), list(zip(*(_placed(r, num_layers) for r in schedule.values()), strict=True))
     taken = [index for index, names in enumerate(layers) if first in names or not any(names)]
     schedule[blocks[first].slot].append({"use": first, "layers": taken or [0]})
-    data = {"vocab_size": 29, "hidden_size": width, "num_layers": num_layers, "blocks": blocks, "schedule": schedule}
+    data: dict[str, Any] = {
+        "vocab_size": 29,
+        "hidden_size": width,
+        "num_layers": num_layers,
+        "blocks": blocks,
+        "schedule": schedule,
+    }
 
     used = [placed.block for placed in load_spec(data).placements]
     if any(block.reads_prefix for block in used):
@@ -153,17 +170,17 @@ def model_specs(draw, kind=None, max_layers=3, **fixed):
     return load_spec(data | fixed)
 
 
-def _some_kinds(draw, slot, counts):
-    kinds = [kind for kind in KINDS if BLOCK_SPECS[kind].slot == slot]
+def _some_kinds(draw: st.DrawFn, slot: str, counts: list[int]) -> list[str]:
+    kinds = [kind for kind in sorted(BLOCK_SPECS) if BLOCK_SPECS[kind].slot == slot]
     return draw(st.permutations(kinds))[: draw(st.sampled_from(counts))]
 
 
-def _placed(rules, num_layers):
+def _placed(rules: list[Any], num_layers: int) -> list[str | None]:
     return resolve([Rule.model_validate(rule) for rule in rules], num_layers)
 
 
 @st.composite
-def masks(draw, rows, length, paddings=("holes", "left", "right", "none")):
+def masks(draw: st.DrawFn, rows: int, length: int, paddings: Sequence[str] = _PADDINGS) -> torch.Tensor:
     """Boolean [rows, length], each row padded its own way and with at least one real token."""
     mask = torch.zeros(rows, length, dtype=torch.bool)
     for row in mask:
@@ -175,7 +192,7 @@ def masks(draw, rows, length, paddings=("holes", "left", "right", "none")):
     return mask
 
 
-def splits(length, first=1):
+def splits(length: int, first: int = 1) -> Strategy:
     """Slices that cover `length` columns in order, the first of them at least `first` long."""
     cuts = st.sets(st.integers(max(first, 1), length), min_size=1, max_size=4)
     return cuts.map(lambda cuts: [slice(*ends) for ends in pairwise(sorted({0, *cuts, length}))])
@@ -191,22 +208,22 @@ class Batch:
     spout: torch.Tensor | None = None
 
     @property
-    def prefix_end(self):
+    def prefix_end(self) -> int:
         """The columns that must be given in one call."""
         columns = [] if self.token_type_ids is None else self.token_type_ids.nonzero()[:, 1].tolist()
         return max(columns, default=-1) + 1
 
     @property
-    def entries(self):
+    def entries(self) -> int:
         """The smallest `max_length` that holds the batch."""
         return int(self.attention_mask.sum(1).max()) + (self.spout is not None)
 
-    def inputs(self, columns=slice(0, None)):
+    def inputs(self, columns: slice = slice(0, None)) -> dict[str, Any]:
         """Keyword arguments for a run of columns. The spout goes with the first."""
         data = {name: value[:, columns] for name, value in vars(self).items() if value is not None and name != "spout"}
         return data | ({"spout": self.spout} if self.spout is not None and not columns.start else {})
 
-    def alone(self, row):
+    def alone(self, row: int) -> dict[str, Any]:
         """Keyword arguments for one row, without its pads."""
         real = self.attention_mask[row]
         data = {name: value[[row]] for name, value in self.inputs().items() if name != "attention_mask"}
@@ -214,7 +231,9 @@ class Batch:
 
 
 @st.composite
-def batches(draw, spec, max_rows=3, max_length=9, paddings=("holes", "left", "right", "none")):
+def batches(
+    draw: st.DrawFn, spec: ModelSpec, max_rows: int = 3, max_length: int = 9, paddings: Sequence[str] = _PADDINGS
+) -> Batch:
     """Padded inputs for `spec`, with a prefix in each row and a spout where it takes them."""
     rows, length = (draw(st.sampled_from(range(most, 0, -1))) for most in (max_rows, max_length))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
