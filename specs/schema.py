@@ -14,7 +14,8 @@ def json_schema() -> dict[str, Any]:
     block: Any = Annotated[reduce(operator.or_, map(spec_class, known_kinds())), Field(discriminator="kind")]
     blocks: Any = dict[str, block]
     field: Any = blocks, Field(description=ModelSpec.model_fields["blocks"].description)
-    schema = create_model("ModelSpec", __base__=ModelSpec, blocks=field).model_json_schema()
+    model = create_model("ModelSpec", __base__=ModelSpec, blocks=field)
+    schema = model.model_json_schema()
     for definition in schema["$defs"].values():
         if "kind" in definition["properties"]:  # a class has its kind as a default, but a spec must name it
             definition["required"] = ["kind", *definition.get("required", ())]

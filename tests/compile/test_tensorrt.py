@@ -225,9 +225,9 @@ def test_nothing_falls_back_to_torch(monkeypatch):
 @pytest.mark.parametrize(
     ("has_cuda", "device", "message"),
     [
-        (False, "cpu", r"needs a CUDA device.*blockloom\[tensorrt\]"),
+        (False, "cpu", r"needs a CUDA device.*`tensorrt` extra"),
         (True, "cpu", "model on a CUDA device"),
-        (True, "cuda", r"torch_tensorrt cannot be imported.*blockloom\[tensorrt\]"),
+        (True, "cuda", r"torch_tensorrt cannot be imported.*`tensorrt` extra"),
     ],
 )
 def test_what_is_missing_is_named(monkeypatch, has_cuda, device, message):

@@ -121,7 +121,7 @@ def test_a_misfit_names_its_field(spec, changes, tmp_path):
 
 def test_without_the_package(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(bl.BackendError, match=r"blockloom\[gguf\]"):
+    with pytest.raises(bl.BackendError, match="pip install gguf"):
         bl.save(bl.build(LLAMA), tmp_path / "model.gguf", format="gguf")
 
 
