@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .compile.engine import Engine
 from .compile.regions import Progress
 from .graphs.model import Model
 from .specs.cost import require_count
+from .specs.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def verify(
 
     The reference runs each row alone, in one pass, with a prefix and a spout if the spec has them.
     """
+    if not isinstance(model, Model):
+        raise InputError(f"verify takes a model from build or load, not a {type(model).__name__}")
     require_count("length", length, minimum=2)
     require_count("batch_size", batch_size)
     spec = model.spec
@@ -61,19 +65,21 @@ def verify(
             ).logits.flatten(0, -2)
             for row, start in enumerate(starts.tolist())
         ]
-    expected = torch.cat(rows).double()
 
     narrow = model.dtype.itemsize == 2
     tolerance = 0.05 if narrow else 1e-4
-    share = 0.9 if narrow and any(hasattr(placed.block, "num_experts") for placed in spec.placements) else 1.0
+    share = 0.9 if narrow and spec.has_experts else 1.0
     checks = []
-    for name, decode_last in (("prefill", 0), ("decode", length)):
-        logits = engine.logits(ids, column >= 0, token_type_ids=types, spout=spout, decode_last=decode_last)
-        actual = logits if spec.head.num_labels else logits[(column >= 0).to(logits.device)]
+    for count, (phase, decode_last) in product(sorted({1, batch_size}), (("prefill", 0), ("decode", length))):
+        name = f"{phase}, {count} row{'s' * (count > 1)}"  # one row has graphs of its own
+        real, expected = column[:count] >= 0, torch.cat(rows[:count]).double()
+        steering = {"token_type_ids": types[:count], "spout": _row(spout, slice(count))}
+        logits = engine.logits(ids[:count], real, decode_last=decode_last, **steering)
+        actual = logits if spec.head.num_labels else logits[real.to(logits.device)]
         errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
         checks.append(Check(name, float(errors.quantile(share)), tolerance))
     return checks
 
 
-def _row(tensor: Any, row: int) -> Any:
+def _row(tensor: Any, row: int | slice) -> Any:
     return None if tensor is None else tensor[row]

@@ -1,8 +1,5 @@
 """Routed feed-forward blocks. E is the number of experts, k those that a token visits."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +7,7 @@ from torch import Tensor, nn
 from blockloom.specs.kinds import MoESpec, RoutedSpec, SwitchSpec
 
 from .contract import Context, Routing, State, register_block
+from .exact import KeepsFloat32
 from .linear import Linear
 from .mlp import FeedForward
 from .ops import top_k, widen
@@ -51,7 +49,8 @@ def _pick(scores: Tensor, choices: Tensor) -> Tensor:
 
 
 @register_block(MoESpec)
-class MoE(Routed):
+class MoE(Routed, KeepsFloat32):
+    float32_buffers = ("selection_bias",)  # its small differences decide the routes
     selection_bias: Tensor | None
 
     def __init__(self, spec: MoESpec, width: int, eps: float) -> None:
@@ -99,14 +98,6 @@ class MoE(Routed):
             return _pick(self._scores(logits), choices) * self.spec.routed_scale
         chosen = _pick(logits, choices)  # through logarithms, since the scores' sum may underflow
         return (F.logsigmoid(chosen) if self.spec.scores_by_sigmoid else chosen).softmax(-1) * self.spec.routed_scale
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast to 16 bits spares the selection bias, whose small differences decide the routes."""
-        bias = self.selection_bias
-        super()._apply(fn, recurse)
-        if bias is not None and self.selection_bias is not None and self.selection_bias.itemsize < bias.itemsize:
-            self.selection_bias = bias.to(self.selection_bias.device, torch.float32)
-        return self
 
 
 @register_block(SwitchSpec)

@@ -3,14 +3,15 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import ops
+from .exact import KeepsFloat32
 
 _HUGE_PAGE = 2**21
 _PIECE = 2**20  # weights converted at a time, which bounds the temporary memory
@@ -28,7 +29,7 @@ def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
     return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(tuple(shape)).detach()
 
 
-class Linear(nn.Module):
+class Linear(KeepsFloat32):
     """`x @ weight.T + bias`. With `experts`, a stack of such maps, of which each token picks its own.
 
     An int8 `weight` comes with a float32 `scale` for each output. A `precise` map is never quantised, and its input
@@ -36,6 +37,7 @@ class Linear(nn.Module):
     of fresh weights.
     """
 
+    float32_buffers = ("scale",)
     scale: Tensor | None
 
     def __init__(
@@ -64,7 +66,9 @@ class Linear(nn.Module):
         weight, dtype = self.weight, x.dtype
         if self.scale is not None and dtype == torch.float16:
             x = x.bfloat16()  # before they are scaled, the sums would overflow
-        may_round = not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
+        may_round = (
+            not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
+        )
         y = ops.linear(x, weight, may_round) if choices is None else ops.expert_linear(x, weight, choices, may_round)
         rows = ... if choices is None else choices.clamp(min=0)
         if self.scale is not None:
@@ -75,7 +79,7 @@ class Linear(nn.Module):
         """Swap the weights for int8 ones of the same shape, which `assign` must then fill."""
         self.quantized_from = self.weight.dtype
         self.weight = nn.Parameter(empty_weight(self.weight.shape, torch.int8, self.weight.device), requires_grad=False)
-        self.scale = torch.empty(self.weight.shape[:-1], device=self.weight.device)
+        self.scale = torch.empty(self.weight.shape[:-1], dtype=torch.float32, device=self.weight.device)
 
     @torch.no_grad()
     def assign(self, values: Tensor, rows: Any = ...) -> None:
@@ -106,6 +110,11 @@ class Linear(nn.Module):
                 self.assign(piece.normal_(std=self.std or std), (*expert, slice(start, start + step)))
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.quantized_from is not None:  # it follows a cast, as the weight would have
+            self.quantized_from = fn(self.weight.new_empty(0, dtype=self.quantized_from)).dtype
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, {self.weight.dtype}, bias={self.bias is not None}"

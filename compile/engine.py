@@ -68,6 +68,7 @@ class Engine:
         with torch.inference_mode(False), torch.no_grad():
             self.model = inference_copy(model, quantize)
             self.runner = _runner_class(backend)(self.model, max_batch_size, self.max_length, self.compiler)
+        weakref.finalize(self, self.runner.forget)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -168,7 +169,7 @@ class Engine:
             raise InputError("chat and prefix_text go with text, not with token ids")
         if is_ragged(prompt):
             attention_mask = pad_left([[1] * len(row) for row in prompt], 0)
-            prompt = pad_left(prompt, settings.pad_token_id or 0)
+            prompt = pad_left(prompt, settings.filler)
         prompts = Prompts.check(self.model, prompt, attention_mask, token_type_ids, spout)
         return Request(self._fitting(prompts, max_new_tokens), max_new_tokens, settings, seed, ignore_eos)
 
@@ -191,7 +192,7 @@ class Engine:
     def _take_over(self, rows: int, entries: int) -> Batch:
         """Empty rows. A stream that has not finished keeps a copy of its own, to go on from."""
         if self._unfinished and (request := self._unfinished()):
-            request.park()
+            request.park(self.runner)
         self._unfinished = None
         return self.runner.open(rows, entries)
 
@@ -204,15 +205,15 @@ class Engine:
     def _steps(self, request: Request, turn: Any) -> Iterator[list[int | None]]:
         """For each step, each row's token, or None once it has ended. The cache is held only within `turn`."""
         prompts, runner = request.prompts, self.runner
-        rows, entries = len(prompts.tokens), prompts.entries + request.max_new_tokens
         left = request.max_new_tokens
         while left and not request.ended:
             with turn():
                 first = left == request.max_new_tokens
                 if first:
-                    request.batch = self._open(prompts, entries)
+                    request.batch = self._open(prompts, request.size[1])
                 elif request.parked:
-                    request.resume(self._take_over(rows, entries))
+                    request.batch = self._take_over(*request.size)
+                    request.resume(runner)
                 if self._unfinished is None:
                     self._unfinished = weakref.ref(request)
                     runner.configure(request.settings)

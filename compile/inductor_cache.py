@@ -64,11 +64,11 @@ def _read(ledger: Path) -> dict[str, int]:
 
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
-    """The size and time of every file."""
+    """The size and time of every file but Triton's and its tuning results, which are written at any time."""
     stamps, skip = {}, len(str(folder)) + 1
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name != "triton"]  # Triton writes there at any time, and atomically
-        for name in names:
+        folders[:] = [name for name in folders if name != "triton"]
+        for name in (name for name in names if not name.endswith(".best_config")):
             path = os.path.join(parent, name)
             status = os.stat(path)
             stamps[path[skip:]] = status.st_size, status.st_mtime_ns

@@ -1,5 +1,6 @@
 """Prompts as users give them, checked and packed for the runner."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +87,8 @@ def encode(tokenizer: Tokenizer, prompt: Any, chat: bool, prefix_text: Any) -> t
     """The ids and token types of one text or conversation, or of a list of them."""
     texts = [prompt] if is_one_text(prompt) else list(prompt)
     prefixes = [prefix_text] * len(texts) if prefix_text is None or isinstance(prefix_text, str) else prefix_text
-    if len(prefixes) != len(texts):
-        raise InputError(f"there are {len(texts)} prompts, but {len(prefixes)} prefixes")
+    if not isinstance(prefixes, Sequence) or len(prefixes) != len(texts):
+        raise InputError(f"prefix_text must be one text, or one for each of the {len(texts)} prompts")
     rows = [_encode_one(tokenizer, text, chat, prefix) for text, prefix in zip(texts, prefixes, strict=True)]
     return [row["input_ids"] for row in rows], [
         row.get("token_type_ids") or [0] * len(row["input_ids"]) for row in rows
@@ -97,6 +98,8 @@ def encode(tokenizer: Tokenizer, prompt: Any, chat: bool, prefix_text: Any) -> t
 def _encode_one(tokenizer: Tokenizer, text: Any, chat: bool, prefix: str | None) -> Any:
     if not is_one_text(text):
         raise InputError(f"a batch of texts holds a {type(text).__name__}")
+    if isinstance(text, str) and (stray := re.search("[\ud800-\udfff]", text)):
+        raise InputError(f"the prompt is not valid Unicode at character {stray.start()}")
     if chat or _is_chat(text):
         if prefix is not None:
             raise InputError("prefix_text cannot be combined with a chat template")
@@ -115,7 +118,12 @@ def _encode_one(tokenizer: Tokenizer, text: Any, chat: bool, prefix: str | None)
 
 
 def is_ragged(rows: Any) -> bool:
-    return isinstance(rows, list | tuple) and len({len(row) for row in rows if isinstance(row, Sequence | Tensor)}) > 1
+    """Whether these are rows of ids, not all of one length."""
+    if not isinstance(rows, list | tuple) or not all(
+        isinstance(r, list | tuple) or getattr(r, "ndim", 0) for r in rows
+    ):
+        return False
+    return len({len(row) for row in rows}) > 1
 
 
 def pad_left(rows: Sequence[Sequence[int]], value: int) -> list[list[int]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from blockloom.blocks import Linear
+from blockloom.graphs.devices import require_memory
 from blockloom.graphs.model import Model
 from blockloom.specs import BLOCK_SPECS, ModelSpec
 from blockloom.specs.errors import InputError
@@ -60,7 +61,10 @@ def inference_copy(model: Model, quantize: Quantize) -> Model:
     }
     shared |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
     twin = copy.deepcopy(model, shared).eval()
-    for linear in _targets(twin, quantize):
+    targets = list(_targets(twin, quantize))
+    size = sum(linear.weight.numel() for linear in targets)
+    require_memory("an int8 copy of the weights", size, model.device, "quantise while loading instead")
+    for linear in targets:
         values = linear.values()
         linear.use_int8()
         linear.assign(values)

@@ -19,8 +19,9 @@ from torch.utils._pytree import tree_leaves
 
 from blockloom.blocks.cpu import ops as cpu
 from blockloom.blocks.cpu import runtime
+from blockloom.blocks.cpu.target import WORDS
 
-from .tape import WORDS, Call, Memory, Tape
+from .tape import Call, Memory, Tape
 
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -33,7 +33,7 @@ _MANY_TOKENS = {"cpp.dynamic_threads": True}  # threads whatever the first promp
 
 
 def has_compiler() -> bool:
-    """Whether Inductor finds the C++ compiler that it needs on a CPU."""
+    """Whether Inductor finds the C++ compiler that it needs. On a GPU, Triton needs one too."""
     from torch._inductor import cpp_builder
 
     try:
@@ -49,11 +49,13 @@ NO_COMPILER = "no C++ compiler was found; for the fast path install g++ or clang
 def check_backend(backend: str, device: torch.device) -> None:
     if backend not in BACKENDS:
         raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if device.type == "meta":
+        raise InputError("a model on the meta device has no weights to run")
     if backend == "tensorrt":
         from .tensorrt import check_tensorrt
 
         check_tensorrt(device)
-    if backend == "inductor" and device.type == "cpu" and not has_compiler():
+    if backend == "inductor" and not has_compiler():
         raise BackendError(f'{NO_COMPILER}. backend="eager" needs none')
 
 

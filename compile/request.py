@@ -15,7 +15,7 @@ from blockloom.specs.errors import InputError
 from blockloom.specs.model import describe
 
 from .prompts import Prompts
-from .runner import Batch
+from .runner import Batch, Runner
 
 
 def resolve_settings(model: Model, tokenizer: Tokenizer | None, overrides: Mapping[str, Any]) -> GenerationSettings:
@@ -43,6 +43,7 @@ class Request:
         self, prompts: Prompts, max_new_tokens: int, settings: GenerationSettings, seed: int | None, ignore_eos: bool
     ) -> None:
         self.prompts, self.max_new_tokens, self.settings = prompts, max_new_tokens, settings
+        self.size = len(prompts.tokens), prompts.entries + max_new_tokens  # rows and cache entries
         self.end_tokens = frozenset(() if ignore_eos else settings.eos_token_id)
         self.running = [True] * len(prompts.tokens)
         self.parked: list[Tensor] = []
@@ -70,20 +71,15 @@ class Request:
 
     def as_tensor(self, steps: list[list[int | None]]) -> Tensor:
         """[steps, B], with the pad token for rows that had ended."""
-        settings = self.settings
-        pad = next(iter(settings.eos_token_id), 0) if settings.pad_token_id is None else settings.pad_token_id
+        pad = self.settings.filler
         filled = [[pad if token is None else token for token in step] for step in steps]
         return self.prompts.tokens.new_tensor(filled).view(len(steps), len(self.running))
 
-    def park(self) -> None:
+    def park(self, runner: Runner) -> None:
         """Copy this request's state out of the cache, which another request needs."""
-        self.parked = [tensor.clone() for tensor in self._state()]
+        self.parked = [tensor.clone() for tensor in runner.contents(*self.size)]
 
-    def resume(self, batch: Batch) -> None:
-        self.batch = batch
-        for tensor, saved in zip(self._state(), self.parked, strict=True):
+    def resume(self, runner: Runner) -> None:
+        for tensor, saved in zip(runner.contents(*self.size), self.parked, strict=True):
             tensor.copy_(saved)
         self.parked = []
-
-    def _state(self) -> list[Tensor]:
-        return [self.batch.tokens, self.batch.cache.lengths, *self.batch.cache.tensors()]

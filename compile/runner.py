@@ -111,11 +111,29 @@ class Runner:
         """Empty rows that will hold up to `entries` tokens."""
         conditions = torch.get_num_threads(), [weight.data_ptr() for weight in self._weights]
         if conditions != self._conditions:  # a recording holds addresses, and shares of work for each thread
-            self.batches, self._conditions = {}, conditions
-        self._clear(rows, entries)
+            self.forget()
+            self._conditions = conditions
+        for tensor in self.contents(*self._used):
+            tensor.zero_()
+        self._used = rows, entries
         self.counts.zero_()[:rows] = 1
         self.generated.fill_(True)
         return self._batch(rows)
+
+    def forget(self) -> None:
+        """Drop the captured steps. They refer back to the runner, so nothing else would free it promptly."""
+        while self.batches:
+            self.batches.popitem()[1].steps.clear()
+
+    def contents(self, rows: int, entries: int) -> Iterator[Tensor]:
+        """Views of all that a request of this size can change. Their size follows it, and not the cache's."""
+        yield self.tokens[:rows]
+        yield self.cache.lengths[:rows]
+        for (_, _, axes), state in zip(self.layers, self.cache.states, strict=True):
+            for name, tensor in state.items():
+                if name in axes:
+                    tensor = tensor.narrow(axes[name], 0, min(entries, tensor.shape[axes[name]]))
+                yield tensor[:rows]
 
     def configure(self, settings: GenerationSettings) -> None:
         self.settings.copy_(torch.tensor([settings.temperature, settings.top_k, settings.top_p]))
@@ -175,7 +193,7 @@ class Runner:
             batch = Batch(self.cache.first_rows(rows), tokens, counts, noise)
         self.batches[rows] = batch
         if len(self.batches) > _KEPT_BATCH_SIZES:
-            del self.batches[next(iter(self.batches))]
+            self.batches.pop(next(iter(self.batches))).steps.clear()
         return batch
 
     def step(self, batch: Batch) -> Tensor:
@@ -199,14 +217,3 @@ class Runner:
         for (region, residual, axes), state in zip(self.layers, batch.cache.states, strict=True):  # noqa: B007
             x = region(rows, tokens, symbolic, residual, x, state, context)
         return x
-
-    def _clear(self, rows: int, entries: int) -> None:
-        """Zero what the last request may have written, at a cost that follows its length and not the cache's."""
-        used_rows, used_entries = self._used
-        for (_, _, axes), state in zip(self.layers, self.cache.states, strict=True):
-            for name, tensor in state.items():
-                if name in axes:
-                    tensor = tensor.narrow(axes[name], 0, min(used_entries, tensor.shape[axes[name]]))
-                tensor[:used_rows].zero_()
-        self.cache.lengths.zero_()
-        self._used = rows, entries

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from blockloom.blocks.cpu import runtime
-
-WORDS = 32  # in each call on a tape: the function's address, then its arguments
+from blockloom.blocks.cpu.target import WORDS
 
 
 @dataclass

@@ -9,9 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from blockloom.blocks.cpu.simd import I32, I64, INT, Pointer, call, kernel, offset, primitive
-from blockloom.blocks.cpu.target import X86
-
-from .tape import WORDS
+from blockloom.blocks.cpu.target import WORDS, X86
 
 _DRAWN, _DONE, _LEFT = 0, 16, 1  # the first two on different cache lines
 _PATIENCE = 2000  # waits before a thread lets another have its core

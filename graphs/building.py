@@ -1,7 +1,6 @@
 """From a spec to a model with memory behind it: a skeleton on the meta device, allocated, then filled."""
 
 from collections.abc import Callable
-from itertools import chain
 
 import torch
 from torch import nn
@@ -10,7 +9,7 @@ from blockloom.blocks import Linear
 from blockloom.blocks.linear import empty_weight
 from blockloom.specs import ModelSpec
 
-from .devices import Device, Dtype, require_memory, resolve_device, resolve_dtype
+from .devices import Device, Dtype, require_memory, resolve_device, resolve_dtype, tensor_bytes
 from .model import Model
 
 Prepare = Callable[[Model], None]
@@ -26,8 +25,9 @@ def skeleton(spec: ModelSpec, dtype: Dtype) -> Model:
 def allocate(model: Model, device: Device | None) -> Model:
     """Give a skeleton memory. Every tensor gets its fresh value, except those of the `Linear` maps."""
     device = resolve_device(device)
-    size = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
-    require_memory(model.spec.name, size, device, "try a 16-bit dtype, int8 quantisation or a smaller spec")
+    require_memory(
+        model.spec.name, tensor_bytes(model), device, "try a 16-bit dtype, int8 quantisation or a smaller spec"
+    )
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             empty = empty_weight(tensor.shape, tensor.dtype, device)

@@ -1,5 +1,9 @@
 """Dtypes and devices as users name them, and whether a device has room."""
 
+import math
+from itertools import chain
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -28,10 +32,22 @@ def resolve_device(device: Device | None) -> torch.device:
     return resolved
 
 
+def tensor_bytes(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
+
+
+def _container_room() -> float:
+    """What a container's limit leaves this process, which the machine's own figures don't show."""
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text()) - int(psutil.Process().memory_info().rss)
+    except (OSError, ValueError):  # no such file, or "max"
+        return math.inf
+
+
 def require_memory(what: str, size: int, device: torch.device, advice: str) -> None:
     """Refuse an allocation that the device cannot hold, since the system would kill the process without a word."""
     if device.type == "cpu":
-        free = psutil.virtual_memory().available + psutil.swap_memory().free
+        free = min(psutil.virtual_memory().available, _container_room()) + psutil.swap_memory().free
     elif device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached

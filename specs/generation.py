@@ -23,6 +23,11 @@ class GenerationSettings(Frozen):
     bos_token_id: Index | None = None
     """Kept for other tools. Tokenizers add their own start token."""
 
+    @property
+    def filler(self) -> int:
+        """The token that pads a row."""
+        return next(iter(self.eos_token_id), 0) if self.pad_token_id is None else self.pad_token_id
+
     @field_validator("eos_token_id", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:

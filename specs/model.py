@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 
-from . import kinds  # noqa: F401  (registers the built-in kinds)
+from . import kinds  # importing them registers them
 from .base import MAX_LAYERS, Flag, Frozen, FrozenDict, Positive, Size
 from .block import BlockSpec, Slot, parse_block
 from .errors import SpecError
@@ -98,6 +98,10 @@ class ModelSpec(Frozen):
             for slot, name in zip(SLOTS, (layer.mixer_name, layer.ffn_name), strict=True)
             if name is not None
         )
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(placed.block, kinds.RoutedSpec) for placed in self.placements)
 
     @property
     def extra_positions_layer(self) -> int | None:

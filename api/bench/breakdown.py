@@ -1,15 +1,15 @@
 """Where the engine's time goes, by named block."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from blockloom.compile.engine import Engine
 from blockloom.compile.recording import Recording
+
+from .limits import seconds
 
 _REPEATS = 7
 
@@ -22,13 +22,6 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
     runner, device = engine.runner, engine.model.device
     pieces: list[tuple[str, Callable[[], Any]]] = []
 
-    def seconds(work: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter() - start
-
     def summed(timings: list[tuple[str, float]], passes: int) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
         for label, spent in timings:
@@ -36,7 +29,7 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
         return dict(totals)
 
     def time_it(label: str, work: Callable[[], None]) -> None:
-        timings.append((label, seconds(work)))
+        timings.append((label, seconds(work, device)))
 
     def keep_it(label: str, work: Callable[[], None]) -> None:
         if capture is Recording:
@@ -55,5 +48,5 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
         runner.step(batch)
         engine.compiler.watcher, runner.capture = None, capture
         blocks = pieces[1:]  # the first piece moves the rows on; without it the others repeat one step
-        steps = [(label, seconds(work)) for _ in range(_REPEATS) for label, work in blocks]
+        steps = [(label, seconds(work, device)) for _ in range(_REPEATS) for label, work in blocks]
     return {"prefill": summed(timings, _REPEATS), "decode": summed(steps, _REPEATS)}

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import torch
 
 from blockloom.blocks import Linear, ops
 from blockloom.blocks.cpu import runtime, target
 from blockloom.blocks.linear import empty_weight
+from blockloom.graphs.devices import tensor_bytes
 from blockloom.graphs.model import Model
 from blockloom.specs import estimate
 
@@ -25,15 +25,16 @@ class Limits:
     matmul_rate: float  # operations a second, in the fastest arithmetic that the weights' dtype allows
 
 
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - start
+
+
 def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        work()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(seconds(work, device) for _ in range(repeats + 1))
 
 
 class Probes:
@@ -70,15 +71,12 @@ def decode_bytes(model: Model, rows: int, context: int) -> float:
     """What one decode step must read: its weights, with experts chosen evenly at random, and the cache."""
     spec = model.spec
 
-    def size(module: torch.nn.Module) -> int:
-        return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
-
-    total: float = size(model.head) + spec.head.tied * size(model.embedding)
+    total: float = tensor_bytes(model.head) + spec.head.tied * tensor_bytes(model.embedding)
     for placed, residual in zip(spec.placements, model.residuals, strict=True):
-        total += size(residual.norm) + size(residual.block)
+        total += tensor_bytes(residual.norm) + tensor_bytes(residual.block)
         for stack in (m for m in residual.modules() if isinstance(m, Linear) and m.weight.ndim == 3):
             idle = (1 - getattr(placed.block, "experts_per_token", 1) / len(stack.weight)) ** rows
-            total -= idle * size(stack)
+            total -= idle * tensor_bytes(stack)
     cost = estimate(spec, context, rows, model.dtype)
     return total + cost.kv_cache_bytes + cost.state_bytes
 

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,7 @@ from blockloom.blocks.cpu.target import CPU_NAME
 from blockloom.compile.engine import Engine
 from blockloom.compile.quantize import Quantize
 from blockloom.compile.regions import Progress, check_backend
-from blockloom.graphs.devices import Device, Dtype, resolve_device
+from blockloom.graphs.devices import Device, Dtype, resolve_device, tensor_bytes
 from blockloom.graphs.model import Model
 from blockloom.models import obtain
 from blockloom.specs.cost import require_count
@@ -58,15 +58,17 @@ def benchmark(
     against = [against] if isinstance(against, str) else list(dict.fromkeys(against))
     for name in against:
         check_peer(name, peer_python)
-    if not batch_sizes or not contexts:
-        raise InputError("a benchmark needs at least one batch size and one context")
+    if not all(isinstance(sizes, Sequence) and sizes for sizes in (batch_sizes, contexts)):
+        raise InputError("batch_sizes and contexts must each be a list of at least one size")
+    if isinstance(source, Model) and (dtype or device is not None or overrides):
+        raise InputError("dtype, device and overrides apply to a spec or a checkpoint, not to a built model")
     for name, values in (("batch size", batch_sizes), ("context", contexts), ("repeats", [repeats])):
         for value in values:
             require_count(name, value)
     require_count("new_tokens", new_tokens, minimum=2)
     place = source.device if isinstance(source, Model) else resolve_device(device)
     check_backend(backend, place)
-    rows, length = max(batch_sizes), max(contexts) + new_tokens
+    rows, length = max(batch_sizes), max(contexts) + max(new_tokens, 3)
 
     with _memory_watch(place) as memory:
         progress("Making the model")
@@ -107,6 +109,8 @@ def benchmark(
             limits = Limits(statistics.median(bandwidths[-repeats:]), probes.matmul_rate)
             results += _summarise(engine.model, ids, runs, systems, limits)
 
+    kept = {weight.data_ptr() for weight in engine.model.parameters()}
+    peers_copy = sum(w.nbytes for w in model.parameters() if w.data_ptr() not in kept) * (model is not source)
     return Report(
         model=model.spec.name,
         machine=torch.cuda.get_device_name(place) if place.type == "cuda" else f"{platform.machine()} {CPU_NAME}",
@@ -114,9 +118,9 @@ def benchmark(
         compiled=backend != "eager",
         compile_seconds=engine.compiler.seconds,
         first_token_seconds=first_token,
-        weight_bytes=sum(tensor.nbytes for tensor in chain(engine.model.parameters(), engine.model.buffers())),
+        weight_bytes=tensor_bytes(engine.model),
         cache_bytes=engine.runner.cache.nbytes,
-        peak_bytes=max(memory),
+        peak_bytes=max(memory) - peers_copy,
         runtime_bytes=memory[0],
         limits=Limits(statistics.median(bandwidths), probes.matmul_rate),
         results=results,
@@ -137,6 +141,8 @@ def _memory_watch(device: torch.device) -> Iterator[list[int]]:
         while not done.wait(0.005):
             memory[1] = max(memory[1], used())
 
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
     memory, thread = [used()] * 2, threading.Thread(target=watch, daemon=True)
     thread.start()
     try:
@@ -158,21 +164,22 @@ def _contenders(
 ) -> dict[System, float]:
     """The settings of one peer that are worth timing, warmed up, each with its logits' distance from ours."""
     probes = [ids[:, :128] for ids in cases]
-    expected = torch.cat([ours.logits(ids) for ids in probes])
+    expected = [ours.logits(ids) for ids in probes]
     errors: dict[Peer, float] = {}
     trials: dict[Peer, Tensor] = {}
     for peer in peers:
         stack.callback(peer.close)
         progress(f"Trying {peer.name} ({peer.setting})")
         try:
-            actual = torch.cat([peer.logits(ids) for ids in probes])
+            actual = [peer.logits(ids) for ids in probes]
             for ids in cases:
                 peer.times(ids, new_tokens)
             runs = [peer.times(ids, new_tokens) for ids in cases]
         except BackendError as error:
             skipped.append(str(error))
             continue
-        errors[peer] = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+        distances = [(a - b).norm(dim=-1) / b.norm(dim=-1) for a, b in zip(actual, expected, strict=True)]
+        errors[peer] = float(torch.stack([rows.median() for rows in distances]).max())
         if not errors[peer] <= _TOLERANCE.get(min(peer.bits, ours.bits), 1e-3):
             raise BackendError(f"the logits of {peer.name} ({peer.setting}) differ from ours by {errors[peer]:.1%}")
         trials[peer] = torch.tensor([[run[0], run[-1] - run[0]] for run in runs])
@@ -181,7 +188,7 @@ def _contenders(
             loser.close()  # and with it its copy of the weights
             del trials[loser]
     if not trials:
-        raise BackendError(skipped[0])
+        raise BackendError(skipped[-1])
     return {peer: errors[peer] for peer in trials}
 
 

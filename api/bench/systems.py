@@ -112,7 +112,7 @@ def start_peers(
     own, python = dtype_name(model.dtype), python or sys.executable
     if name == "transformers":
         save(model, path := folder / name, format="transformers")
-        routed = any(hasattr(placed.block, "num_experts") for placed in model.spec.placements)
+        routed = model.spec.has_experts
         for dtype in dict.fromkeys([own, "float32"] if model.device.type == "cpu" else [own]):
             for mode in ("eager", *["expert loop"] * routed, "compiled"):
                 bits = 8 * min(model.dtype.itemsize, getattr(torch, dtype).itemsize)

@@ -56,7 +56,7 @@ def set_up(backend: str | None, device: str, threads: int | None) -> str:
     place = resolve_device(device)
     if threads:
         torch.set_num_threads(threads)
-    if backend is None and place.type == "cpu" and not has_compiler():
+    if backend is None and not has_compiler():
         note(f"Running uncompiled: {NO_COMPILER}.")
         backend = "eager"
     check_backend(backend or "inductor", place)

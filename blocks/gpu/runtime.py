@@ -2,17 +2,20 @@
 
 import importlib
 import importlib.util
+import os
+import shutil
 from functools import cache
 from typing import Any
 
 import torch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
+_HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))  # for Triton's launchers
 
 
 def supports(device: torch.device) -> bool:
     """Whether the kernels run on this CUDA device. Their bfloat16 products need compute capability 8."""
-    return HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
+    return HAS_TRITON and _HAS_COMPILER and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 @cache

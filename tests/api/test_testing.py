@@ -1,8 +1,8 @@
 """Every registered kind has the shared properties, and a kind from outside the package is treated like the rest."""
 
+import importlib
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -35,9 +35,10 @@ def test_every_kind(kind, name):
 
 
 @pytest.fixture
-def example():
-    yield runpy.run_path(str(EXAMPLE / "linear_attention.py"))["LinearAttention"]
-    del BLOCKS["linear_attention"], BLOCK_SPECS["linear_attention"]
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    yield importlib.import_module("linear_attention").LinearAttention
+    del sys.modules["linear_attention"], BLOCKS["linear_attention"], BLOCK_SPECS["linear_attention"]
 
 
 def test_the_example_block_has_every_property(example):

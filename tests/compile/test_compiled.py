@@ -1,8 +1,10 @@
 """The compiled engine: it equals the eager one, compiles a bounded number of graphs, and replays its steps."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -92,6 +94,18 @@ class TestOneMixture:
         expected = bl.Engine(model, 2, 80, "eager").generate(prompt, 9)
         assert torch.equal(engine.generate(prompt, 9), expected)
         assert not torch.equal(first, expected)
+
+    def test_a_deleted_engine_frees_its_cache_at_once(self, model):
+        bl.Engine(model, 2, 80).generate(tokens(2, 5), 4)  # what compiling holds on to is not under test
+        engine = bl.Engine(model, 2, 80)
+        engine.generate(tokens(2, 5), 4)
+        cache = weakref.ref(engine.runner.cache)
+        gc.disable()
+        try:
+            del engine
+            assert cache() is None
+        finally:
+            gc.enable()
 
     def test_depth_adds_no_graphs_for_blocks(self, model):
         bl.Engine(model, 2, 80).generate(tokens(2, 5), 2)

@@ -154,6 +154,7 @@ def test_an_exact_fit_works(engine):
         ([[1], []], {}, "row 1 of the prompt is empty"),
         ([[1.5]], {}, "integers"),
         (torch.tensor([1, 2]), {}, "shape"),
+        ([[1, 2], [3], 5], {}, "equal length"),
         ("text", {}, "no tokenizer"),
         ([[1]], {"chat": True}, "go with text"),
         ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),

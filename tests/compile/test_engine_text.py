@@ -55,3 +55,10 @@ def test_masks_are_filled_and_nothing_else_changes(engine):
     assert engine.fill_masks(text) == tokenizer.decode(expected, skip_special_tokens=True)
     with pytest.raises(bl.InputError, match=r"holds no <\|inputmask\|>"):
         engine.fill_masks("あい")
+
+
+def test_bad_text_is_named(engine):
+    with pytest.raises(bl.InputError, match="not valid Unicode at character 1"):
+        engine.generate("a\udcff")
+    with pytest.raises(bl.InputError, match="prefix_text must be"):
+        engine.generate("a", prefix_text=5)

@@ -64,3 +64,9 @@ def test_float16_sums_do_not_overflow_before_they_are_scaled():
     linear.use_int8()
     linear.assign(torch.full((2, 4096), 2.0**-10))
     assert linear(x).tolist() == [[32, 32]]
+
+
+def test_a_cast_does_not_round_the_scales():
+    model = bl.build(mixture(), quantize="int8")
+    before = model.embedding.scale.clone()
+    assert torch.equal(model.bfloat16().embedding.scale, before)
