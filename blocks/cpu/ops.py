@@ -16,7 +16,7 @@ MAX_SCRATCH_SIZE = 512  # the largest head or state size; the kernels keep worki
 
 kernel_op = OpFamily(NAMESPACE, "CPU")
 
-_AHEAD = 4096  # bytes; how far ahead of its reading a stream asks the memory
+_AHEAD = 3072  # bytes; how far ahead of its reading a stream asks the memory
 _GRAIN = 2**14  # multiplications; less than this is not worth a second thread
 
 
