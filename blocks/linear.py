@@ -66,9 +66,7 @@ class Linear(KeepsFloat32):
         weight, dtype = self.weight, x.dtype
         if self.scale is not None and dtype == torch.float16:
             x = x.bfloat16()  # before they are scaled, the sums would overflow
-        may_round = (
-            not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
-        )
+        may_round = not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
         y = ops.linear(x, weight, may_round) if choices is None else ops.expert_linear(x, weight, choices, may_round)
         rows = ... if choices is None else choices.clamp(min=0)
         if self.scale is not None:

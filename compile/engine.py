@@ -185,8 +185,13 @@ class Engine:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Sole use of the cache, in the one torch mode that the graphs are compiled for."""
-        no_autocast = torch.autocast(self.model.device.type, enabled=False)
-        with self._lock, torch.inference_mode(False), torch.no_grad(), no_autocast:
+        device = self.model.device.type
+        with self._lock, torch.no_grad(), contextlib.ExitStack() as modes:
+            if torch.is_inference_mode_enabled():
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.no_grad())
+            if torch.is_autocast_enabled(device):
+                modes.enter_context(torch.autocast(device, enabled=False))
             yield
 
     def _take_over(self, rows: int, entries: int) -> Batch:

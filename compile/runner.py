@@ -27,9 +27,17 @@ _BURST = 8  # the steps that an accelerator takes before the host looks at their
 _SHORT = 64  # tokens; in a chunk of up to this many, Python would take a good part of the time
 
 
-def _enter(model: Model, tokens: Tensor, lengths: Tensor, counts: Tensor, room: Tensor, generated: Tensor) -> Any:
-    """The first layer's input and the context, for a decode step."""
-    context = locate(lengths, counts, tokens.shape[1], room, generated=generated)
+def _enter(
+    model: Model,
+    tokens: Tensor,
+    lengths: Tensor,
+    counts: Tensor,
+    room: Tensor,
+    generated: Tensor,
+    prefix: Tensor | None,
+) -> Any:
+    """The first layer's input and the context."""
+    context = locate(lengths, counts, tokens.shape[1], room, prefix, generated)
     lengths += counts
     return model.embed(tokens, context), context
 
@@ -79,6 +87,7 @@ class Runner:
         self.greedy = True
         self.room = torch.full((1,), max_length, device=device)
         self.generated = torch.ones(1, dtype=torch.bool, device=device)
+        self._given = ~self.generated  # always false: a prompt's tokens are the caller's
         self.batches: dict[int, Batch] = {}
         self._used = 0, 0  # the rows and entries that may not be zero
         self._weights = [*model.parameters(), *model.buffers()]
@@ -145,12 +154,13 @@ class Runner:
         step = 16 if length > 8 else 4  # the kernels take tokens in such groups, so these pads cost next to nothing
         width = -(-length // step) * step
         if not self.capture or prefix is not None or batch.rows * width > _SHORT or width > self.cache.max_length:
-            return self._feed(batch, tokens, counts, prefix)
+            entered = _enter(self.model, tokens, batch.cache.lengths, counts, self.room, self._given, prefix)
+            return self._layers(batch, *entered)
         if width not in batch.chunks:
             batch.chunks[width] = tokens.new_zeros(batch.rows, width), counts.clone()
         padded, real = batch.chunks[width]
         padded[:, :length], real[:] = tokens, counts
-        return self._replay(batch, width, partial(self._feed, batch, padded, real, None))[:, :length]
+        return self._replay(batch, width, partial(self._advance, batch, padded, real, self._given))[:, :length]
 
     def decode(self, batch: Batch) -> Tensor:
         """Read the batch's tokens and leave the next ones. The next call may overwrite the logits, [B, 1, V]."""
@@ -170,11 +180,12 @@ class Runner:
             batch.steps[key] = Replayed(step, [batch.tokens, batch.cache.lengths, *rewritten], self.capture)
         return batch.steps[key]()
 
-    def _feed(self, batch: Batch, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
-        cache = batch.cache
-        context = locate(cache.lengths, counts, tokens.shape[1], cache.max_length, prefix)
-        cache.lengths += counts
-        return self._layers(batch, self.model.embed(tokens, context), context)
+    def _advance(self, batch: Batch, tokens: Tensor, counts: Tensor, generated: Tensor) -> Tensor:
+        """The last layer's output, from compiled regions alone."""
+        varying = tokens, batch.cache.lengths, counts
+        arguments = self.model, *varying, self.room, generated, None
+        x, context = self.enter(batch.rows, tokens.shape[1], lambda: [(t, range(t.ndim)) for t in varying], *arguments)
+        return self._layers(batch, x, context)
 
     def score(self, x: Tensor) -> Tensor:
         """Logits from the last layer's output."""
@@ -198,10 +209,7 @@ class Runner:
 
     def step(self, batch: Batch) -> Tensor:
         """What `decode` replays."""
-        varying = batch.tokens, batch.cache.lengths, batch.counts
-        arguments = self.model, *varying, self.room, self.generated
-        x, context = self.enter(batch.rows, 1, lambda: [(tensor, (0,)) for tensor in varying], *arguments)
-        logits = self.score(self._layers(batch, x, context))
+        logits = self.score(self._advance(batch, batch.tokens, batch.counts, self.generated))
         sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
         return logits
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import subprocess
 import sys
 import time
@@ -57,6 +58,7 @@ class Peer:
 
     def __init__(self, python: str, folder: Path, bits: int, **options: Any) -> None:
         self.name, self.setting, self.bits = options["peer"], f"{options['dtype']}, {options['mode']}", bits
+        self.step_seconds = math.inf  # its fastest decoding so far
         self.log, self.saved = folder / f"{self.name} {self.setting}.log", folder / "logits.npy"
         # -P keeps this folder's modules from shadowing the peer's own.
         command = [python, "-P", str(Path(__file__).with_name("peer_worker.py")), json.dumps(options)]
@@ -74,11 +76,14 @@ class Peer:
         request = {"ids": ids.tolist(), "count": count, "logits": logits and str(logits)}
         try:
             self.process.stdin.write(json.dumps(request).encode() + b"\n")
-            return list(json.loads(self.process.stdout.readline()))
+            times: list[float] = json.loads(self.process.stdout.readline())
         except (OSError, ValueError):
             self.process.wait()
             last = ["no message", *self.log.read_text(errors="replace").strip().splitlines()][-1]
             raise BackendError(f"{self.name} ({self.setting}) failed: {last[:300]}") from None
+        if count > 1:
+            self.step_seconds = min(self.step_seconds, (times[-1] - times[0]) / (count - 1))
+        return times
 
     def logits(self, ids: Tensor) -> Tensor:
         self.times(ids, 1, self.saved)
@@ -101,7 +106,7 @@ def check_peer(name: str, python: str | None) -> None:
 def start_peers(
     name: str, model: Model, quantised: bool, rows: int, length: int, folder: Path, python: str | None
 ) -> Iterator[Peer]:
-    """Each setting that might be the peer's best, started one at a time."""
+    """Each setting that might be the peer's best, started once the caller has tried the one before."""
     shared = {
         "peer": name,
         "threads": torch.get_num_threads(),
@@ -112,11 +117,17 @@ def start_peers(
     own, python = dtype_name(model.dtype), python or sys.executable
     if name == "transformers":
         save(model, path := folder / name, format="transformers")
-        routed = model.spec.has_experts
+
+        def start(dtype: str, mode: str) -> Peer:
+            bits = 8 * min(model.dtype.itemsize, getattr(torch, dtype).itemsize)
+            return Peer(python, folder, bits, path=str(path), dtype=dtype, mode=mode, **shared)
+
+        paces = []
         for dtype in dict.fromkeys([own, "float32"] if model.device.type == "cpu" else [own]):
-            for mode in ("eager", *["expert loop"] * routed, "compiled"):
-                bits = 8 * min(model.dtype.itemsize, getattr(torch, dtype).itemsize)
-                yield Peer(python, folder, bits, path=str(path), dtype=dtype, mode=mode, **shared)
+            for mode in ("eager", *["expert loop"] * model.spec.has_experts):
+                yield (peer := start(dtype, mode))
+                paces.append((peer.step_seconds, dtype))
+        yield start(min(paces)[1], "compiled")  # it takes minutes, so only in the dtype that decoded fastest
         return
 
     from blockloom.graphs.checkpoints.gguf import write_gguf

@@ -75,25 +75,36 @@ def stream(
     """For a few jobs to an expert, where memory sets the pace: read each weight once, in a few long streams."""
     first, end = share(n, LANES, part, parts)
     order, inputs = _lists(plan, experts)
-    quarter, last = (end - first + 3) // 4, end - 1
+    quarter, last, paired = (end - first + 3) // 4, end - 1, per_word(x) == 2
     for expert in range(experts):
         weights, start, stop = offset(w, expert * n * k), plan[expert], plan[expert + 1]
         for turn in range(quarter if stop > start else 0):
-            if _JOBS == 4 and stop - start > 2:  # four rows at once, so four streams
+            if _JOBS == 4 and not paired and stop - start > 2:  # four rows at once, so four streams
                 r0, r1, r2, r3 = turn, turn + quarter, turn + 2 * quarter, turn + 3 * quarter
-            else:  # two streams, which memory serves faster
+            else:
                 r0, r1, r2, r3 = 2 * turn, 2 * (turn + quarter), 2 * turn + 1, 2 * (turn + quarter) + 1
             rows = (min(first + r0, last), min(first + r1, last), min(first + r2, last), min(first + r3, last))
-            for at in range(start, stop, _JOBS):
-                b, d = min(at + 1, stop - 1), min(at + 3, stop - 1)
-                starts, places = (inputs[at], inputs[b]), (order[at] * n, order[b] * n)
-                if _JOBS == 4 and stop - at > 2:
-                    more = (order[at + 2] * n, order[d] * n)
-                    dot_tile(weights, rows, x, starts + (inputs[at + 2], inputs[d]), out, places + more, k, ahead)  # noqa: RUF005
-                elif stop - at > 1:
+            at = start
+            while at < stop:
+                starts, places = _four(inputs, at, stop, 1), _four(order, at, stop, n)
+                if paired and stop - at > 4:
+                    more_starts, more_places = _four(inputs, at + 4, stop, 1), _four(order, at + 4, stop, n)
+                    dot_tile(weights, rows, x, starts + more_starts, out, places + more_places, k, ahead)
+                    at += 4
+                elif _JOBS == 4 and stop - at > 2:
                     dot_tile(weights, rows, x, starts, out, places, k, ahead)
+                elif stop - at > 1:
+                    dot_tile(weights, rows, x, starts[:2], out, places[:2], k, ahead)
                 else:
-                    dot_tile(weights, rows, x, (starts[0],), out, (places[0],), k, ahead)
+                    dot_tile(weights, rows, x, starts[:1], out, places[:1], k, ahead)
+                at += _JOBS
+
+
+@kernel
+def _four(values: Pointer, at: int, stop: int, scale: int) -> tuple[int, ...]:
+    """Four values from `at` on. Past the last one, that is repeated."""
+    a, b, c, d = min(at, stop - 1), min(at + 1, stop - 1), min(at + 2, stop - 1), min(at + 3, stop - 1)
+    return values[a] * scale, values[b] * scale, values[c] * scale, values[d] * scale
 
 
 @kernel

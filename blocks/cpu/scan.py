@@ -1,6 +1,6 @@
 """The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
 
-from .simd import LOG2_E, Pointer, Vector, exp2, if_less, kernel, load, offset, scratch, share, splat, store
+from .simd import LOG2_E, Pointer, Vector, exp2, fetch, if_less, kernel, load, offset, scratch, share, splat, store
 from .target import LANES
 
 _CHANNELS = 128  # scanned together, so that their decays and states stay in the first-level cache
@@ -46,17 +46,21 @@ def scan(
     states: int,
     channels: int,
 ) -> None:
-    rates, hidden = scratch(_CHANNELS * states), scratch(_CHANNELS * states)  # both [vector, state, lane]
+    block = 4 * _CHANNELS if length == 1 and states <= 64 else _CHANNELS  # one token reuses nothing: longer runs win
+    rates, hidden = scratch(block * states), scratch(block * states)  # both [vector, state, lane]
     first, end = share(channels, LANES, part, parts)
-    for start in range(first, end, _CHANNELS):
-        width = min(_CHANNELS, end - start)
+    for turn in range((end - first + block - 1) // block):
+        start = first + turn * block
+        width = min(block, end - start)
         for n in range(states):
             for d in range(0, width, LANES):
+                fetch(state, n * channels + start + d)
                 store(rates, d * states + n * LANES, _exp(load(a_log, n * channels + start + d, width - d)) * -LOG2_E)
         for row in range(rows):
             kept = offset(state, row * states * channels + start)
             for n in range(states):
                 for d in range(0, width, LANES):
+                    fetch(kept, (states + n) * channels + d)  # the next row's; its pieces are too short to be foreseen
                     store(hidden, d * states + n * LANES, load(kept, n * channels + d, width - d))
             for t in range(row * length, (row + 1) * length):
                 b_t, c_t = offset(b, t * b_stride), offset(c, t * c_stride)

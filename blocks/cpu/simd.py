@@ -191,6 +191,12 @@ def store(builder: Any, pointer: Any, index: Any, value: Any, count: Any = None)
     write(builder, pointer, index, value, count)
 
 
+@primitive(types.none, None, INT)
+def fetch(builder: Any, pointer: Any, index: Any) -> None:
+    """Ask the memory for an element that will be needed soon. It need not exist."""
+    prefetch(builder, builder.gep(pointer, [index]), locality=2)
+
+
 @primitive(0, None, INT)
 def offset(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.gep(pointer, [index])

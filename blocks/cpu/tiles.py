@@ -72,13 +72,15 @@ def dot_tile(
     """`out[place + row] = w[row * depth :][:depth] . x[start:][:depth]`, with vectors along the depth.
 
     `rows`, `starts` and `places` are tuples, the last two of one length. An x of bfloat16 is multiplied in pairs.
-    With one or two starts, the rows are read two at a time. Each read of `w` asks the memory for what is `ahead`.
+    The rows are read two at a time, since memory serves two streams faster than four.
+    Each read of `w` asks the memory for what is `ahead`.
     """
     rows, starts, places = (cgutils.unpack_tuple(builder, values) for values in (rows, starts, places))
     inputs = [builder.gep(x, [start]) for start in starts]
     paired = x.kind.dtype == BFLOAT16
     width, line = LANES * (1 + paired), 512 // w.kind.dtype.bitwidth  # the elements in a step, and in a cache line
-    together, chains = (2, min(2, line // width)) if len(inputs) <= 2 else (len(rows), 1)
+    together = len(rows) if len(inputs) > 2 and not paired else 2  # floats have twice the inputs to load
+    chains = min(2, line // width) if len(inputs) <= 2 else 1
     lines, whole = (builder.and_(depth, I64(-size)) for size in (line, width))
 
     def products(some: Sequence[Any]) -> list[Any]:
@@ -180,8 +182,8 @@ def transpose(builder: Any, source: Any, source_stride: Any, target: Any, target
 
 @primitive(INT, None)
 def per_word(builder: Any, panel: Any) -> Any:
-    """The values in each word of a panel: 1, or 2 for pairs."""
-    return I64(2 if panel.kind.dtype == PAIR else 1)
+    """The values in each word of a panel or an input: 1, or 2 for pairs."""
+    return I64(2 if panel.kind.dtype in (PAIR, BFLOAT16) else 1)
 
 
 @primitive(vector, None, None, INT, INT)

@@ -1,4 +1,4 @@
-name: hybrid-540m
+name: hybrid-580m
 vocab_size: 48000
 hidden_size: 640
 num_layers: 12

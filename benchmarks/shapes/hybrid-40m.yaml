@@ -1,4 +1,4 @@
-name: hybrid-45m
+name: hybrid-40m
 vocab_size: 20000
 hidden_size: 320
 num_layers: 10

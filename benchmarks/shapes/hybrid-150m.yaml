@@ -1,4 +1,4 @@
-name: hybrid-170m
+name: hybrid-150m
 vocab_size: 32000
 hidden_size: 704
 num_layers: 9
