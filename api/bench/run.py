@@ -31,6 +31,7 @@ from .report import Report, Result
 from .systems import Ours, Peer, System, check_peer, start_peers
 
 _TOLERANCE = {8: 0.2, 16: 0.08}  # by the narrower system's bits; unrelated logits differ by about 1.4
+_PROBES = 5
 _CONTENDER = 0.75  # a setting is timed on if one run brings it this close to the peer's best, at anything
 
 
@@ -163,15 +164,21 @@ def _contenders(
     progress: Progress,
 ) -> dict[System, float]:
     """The settings of one peer that are worth timing, warmed up, each with its logits' distance from ours."""
-    probes = [ids[:, :128] for ids in cases]
-    expected = [ours.logits(ids) for ids in probes]
+
+    def probe(system: System) -> list[Tensor]:
+        """Logits for several prompts of each case, since rounding can send any one token to another expert."""
+        turns = [range(-(-_PROBES // len(ids))) for ids in cases]
+        pairs = zip(cases, turns, strict=True)
+        return [torch.cat([system.logits(ids.roll(turn, 1)[:, :128]) for turn in own]) for ids, own in pairs]
+
+    expected = probe(ours)
     errors: dict[Peer, float] = {}
     trials: dict[Peer, Tensor] = {}
     for peer in peers:
         stack.callback(peer.close)
         progress(f"Trying {peer.name} ({peer.setting})")
         try:
-            actual = [peer.logits(ids) for ids in probes]
+            actual = probe(peer)
             for ids in cases:
                 peer.times(ids, new_tokens)
             runs = [peer.times(ids, new_tokens) for ids in cases]
