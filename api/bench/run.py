@@ -31,6 +31,7 @@ from .report import Report, Result
 from .systems import Ours, Peer, System, check_peer, start_peers
 
 _TOLERANCE = {8: 0.2, 16: 0.08}  # by the narrower system's bits; unrelated logits differ by about 1.4
+_UNRELATED = 0.5
 _PROBES = 5
 _CONTENDER = 0.75  # a setting is timed on if one run brings it this close to the peer's best, at anything
 
@@ -187,8 +188,8 @@ def _contenders(
             continue
         distances = [(a - b).norm(dim=-1) / b.norm(dim=-1) for a, b in zip(actual, expected, strict=True)]
         errors[peer] = float(torch.stack([rows.median() for rows in distances]).max())
-        if not errors[peer] <= _TOLERANCE.get(min(peer.bits, ours.bits), 1e-3):
-            raise BackendError(f"the logits of {peer.name} ({peer.setting}) differ from ours by {errors[peer]:.1%}")
+        if not errors[peer] <= _UNRELATED:
+            raise _disagreement(peer, errors[peer])
         trials[peer] = torch.tensor([[run[0], run[-1] - run[0]] for run in runs])
         best = torch.stack(list(trials.values())).amin(0)
         for loser in [other for other, trial in trials.items() if (best < _CONTENDER * trial).all()]:
@@ -196,7 +197,15 @@ def _contenders(
             del trials[loser]
     if not trials:
         raise BackendError(skipped[-1])
+    # A narrow setting may stray from the peer's own wide one, so the closest setting shows that the model is the same.
+    closest = min(errors, key=errors.__getitem__)
+    if errors[closest] > _TOLERANCE.get(min(closest.bits, ours.bits), 1e-3):
+        raise _disagreement(closest, errors[closest])
     return {peer: errors[peer] for peer in trials}
+
+
+def _disagreement(peer: Peer, error: float) -> BackendError:
+    return BackendError(f"the logits of {peer.name} ({peer.setting}) differ from ours by {error:.1%}")
 
 
 def _summarise(
