@@ -28,6 +28,8 @@ class Prompts:
     @classmethod
     def check(cls, model: Model, ids: Any, mask: Any, token_type_ids: Any, spout: Any) -> "Prompts":
         spec, device = model.spec, model.device
+        if device.type == "meta":
+            raise InputError("a model on the meta device has no weights to run")
         given = inputs.as_tensor("the prompt", ids, device, (None, None))
         rows, length = shape = given.shape[0], given.shape[1]
         mask = None if mask is None else inputs.as_flags("attention_mask", mask, device, shape)

@@ -49,8 +49,6 @@ NO_COMPILER = "no C++ compiler was found; for the fast path install g++ or clang
 def check_backend(backend: str, device: torch.device) -> None:
     if backend not in BACKENDS:
         raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    if device.type == "meta":
-        raise InputError("a model on the meta device has no weights to run")
     if backend == "tensorrt":
         from .tensorrt import check_tensorrt
 

@@ -54,6 +54,8 @@ def set_up(backend: str | None, device: str, threads: int | None) -> str:
     from blockloom.graphs.devices import resolve_device
 
     place = resolve_device(device)
+    if place.type == "meta":
+        raise InputError("--device meta holds no weights to run; try cpu or cuda")
     if threads:
         torch.set_num_threads(threads)
     if backend is None and not has_compiler():

@@ -100,6 +100,7 @@ def test_verify_passes_and_catches_a_wrong_kernel(run, checkpoint, monkeypatch):
         (["generate", "jamba-7m", "--ids", "1,x", *EAGER], "whole numbers"),
         (["generate", "jamba-7m", "--spout", "missing.json"], "missing.json: No such file"),
         (["generate", "jamba-7m", "--device", "cuda:99"], "no cuda:99 device"),
+        (["verify", "jamba-7m", "--device", "meta"], "no weights to run"),
         (["generate", "jamba-7m", "--backend", "tensorrt"], "TensorRT"),
         (["generate", "jamba-large", "--set", "num_layers=4096", *EAGER], "GiB"),
         (["bench", "jamba-7m", "--against", "vllm", *EAGER], "the peers are"),
