@@ -16,3 +16,4 @@ schedule:
   ffn:
     - {use: experts}
 norm: {zero_centered: true}
+init_std: 0.005  # larger random weights amplify 16-bit rounding so much that no two implementations agree
