@@ -46,10 +46,6 @@ def _residual(residual: nn.Module, x: Tensor, state: State, context: Context) ->
     return residual(x, state, context).contiguous()
 
 
-def _score(model: Model, x: Tensor) -> Tensor:
-    return model.head.logits(model.head(x), model.embedding)
-
-
 def _capture_for(device: torch.device) -> Callable[[Step], Capture] | None:
     if device.type == "cuda":
         return partial(CudaGraph, device=device, others=weakref.WeakSet())
@@ -106,7 +102,7 @@ class Runner:
             return Region(compiler, label, function, (*shared, *key))
 
         self.enter = region("embedding", _enter, structure(model.embedding, model.positions))
-        self.head = region("head", _score, spec.head, structure(model.head, model.embedding))
+        self.head = region("head", Model.logits, spec.head, structure(model.head, model.embedding))
         # Each block's region and module, and the axis of each state that has one entry per token.
         self.layers: list[tuple[Region, nn.Module, dict[str, int]]] = []
         self._rewritten: list[tuple[int, str]] = []  # the states that a step cannot simply write a second time

@@ -100,6 +100,10 @@ class Model(nn.Module):
                 residual.block.take_spout(share, state)
         cache.lengths += 1
 
+    def logits(self, x: Tensor) -> Tensor:
+        """From the last layer's output."""
+        return self.head.logits(self.head(x), self.embedding)
+
     def pool(self, x: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
         """What a classifier reads of packed x [B, T, ...]: each row's last token that is no pad."""
         column, pad = torch.arange(x.shape[1], device=x.device), self.spec.head.pad_token_id

@@ -27,7 +27,7 @@ def advance(
 
 def score(model: Model, cache: Cache | None, x: Tensor) -> Tensor:
     """Logits from the last layer's output."""
-    return model.head.logits(model.head(x), model.embedding)
+    return model.logits(x)
 
 
 def step(model: Model, cache: Cache, tokens: Tensor, counts: Tensor, generated: bool | Tensor) -> Tensor:
