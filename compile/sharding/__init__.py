@@ -1,0 +1,1 @@
+"""Running one model on several devices: split over the processes that `torchrun` starts, from outside the blocks."""
