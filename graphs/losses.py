@@ -1,7 +1,9 @@
 """The training losses. Pads take no part in any of them."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,24 @@ from blockloom.blocks.ops import widen
 from blockloom.specs.options import HeadSpec
 
 IGNORED = -100
+
+
+class _Pool(threading.local):
+    def __init__(self) -> None:
+        self.average: Callable[[Tensor], Tensor] | None = None
+
+
+_pool = _Pool()
+
+
+@contextmanager
+def pooled_routes(average: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """In this thread, `average` each expert's share of the tokens with those of the rest of a split batch."""
+    previous, _pool.average = _pool.average, average
+    try:
+        yield
+    finally:
+        _pool.average = previous
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -57,6 +77,8 @@ def router_losses(routings: Sequence[Routing], mask: Tensor) -> tuple[Tensor, Te
         probabilities = torch.stack([routing.probabilities for routing in pool])
         weight = mask.unsqueeze(-1).to(logits.dtype) / (len(pool) * mask.sum().clamp(min=1))  # averages real tokens
         asked = (torch.zeros_like(logits).scatter(-1, choices, 1.0) * weight).sum((0, 1, 2))
+        if _pool.average is not None:
+            asked = _pool.average(asked)
         balance = spec.num_experts * (asked * (probabilities * weight).sum((0, 1, 2))).sum()
         z = (logits.logsumexp(-1, keepdim=True).square() * weight).sum()
         weighted = spec.balance_loss_weight * balance + spec.z_loss_weight * z

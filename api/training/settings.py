@@ -1,0 +1,41 @@
+"""What to train on, and how."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from blockloom.specs.base import Frozen, Positive, Rate, Size, Weight
+
+
+class TaskSettings(Frozen):
+    """What to train on."""
+
+    data: str = "mqar"
+    """`mqar`, `selective-copy`, or the path of a UTF-8 text file."""
+    length: Annotated[Size, Field(ge=2)] = 128
+    """Tokens in each sequence."""
+    pairs: Size = 8
+    """The key-value pairs to recall, or the tokens to copy."""
+    tokenizer: str | None = None
+    """The folder or hub id of a text's tokenizer. Without one, each byte is a token."""
+
+
+class TrainingSettings(Frozen):
+    """How to train: AdamW, with a linear warm-up and then a cosine decay to a tenth of the rate."""
+
+    steps: Size = 1000
+    """Updates in all."""
+    batch_size: Size = 16
+    """Sequences in each update, over all devices."""
+    learning_rate: Positive = 1e-3
+    """The peak rate."""
+    warmup: Rate = 0.05
+    """The share of the steps over which the rate rises."""
+    weight_decay: Weight = 0.1
+    """Applied to matrices, and not to norms, biases, convolutions or a recurrence's rates."""
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
+    """Decides the batches, dropout and jitter."""
+    only: tuple[str, ...] = ()
+    """Train only these: names or kinds of blocks, layers such as `4` or `30-31`, `embedding` or `head`."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """Of matrix products: by default bfloat16 on a GPU that has it, and float32 elsewhere. Weights stay in float32."""
