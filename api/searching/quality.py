@@ -1,0 +1,81 @@
+"""Short training at several learning rates, and when to give up on a rate or on a design.
+
+Recall is learnt in a sudden jump after a long plateau, on which all runs look alike. So nothing is stopped for its
+rank: only for being clearly behind.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from blockloom.graphs.devices import require_memory
+from blockloom.graphs.model import Model
+from blockloom.models import build
+from blockloom.specs import ModelSpec, estimate
+from blockloom.training import Diverged, Score, Task, Trainer
+
+from .space import Space
+
+_STAGES = 4
+_MARGIN = 1.1  # a loss this many times another's is clearly behind it
+_RIVALS = 2  # one may have been lucky
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The best rate's run, after one more quarter of the steps."""
+
+    learning_rate: float
+    model: Model
+    validation: Score
+    test: Score | None  # after the last
+
+
+def learn(spec: ModelSpec, space: Space, task: Task, device: torch.device) -> Iterator[Stage]:
+    """Every rate starts from the same weights, and sees the same batches."""
+    rates, steps = sorted(set(space.learning_rates)), space.training.steps
+    needed = _training_bytes(spec, len(rates), space.training.batch_size * task.length)
+    require_memory("training", needed, device, "constrain `parameters`, or lower training.batch_size")
+    settings = [space.training.model_copy(update={"learning_rate": rate, "seed": space.seed}) for rate in rates]
+    trainers = [Trainer(build(spec, space.seed, device=device), task, own) for own in settings]
+    for stage in range(1, _STAGES + 1):
+        scores = {}
+        for trainer in trainers:
+            try:
+                trainer.advance(steps * stage // _STAGES - trainer.step)
+            except Diverged:
+                continue
+            if math.isfinite((score := trainer.evaluate()).loss):
+                scores[trainer] = score
+        if not scores:
+            raise Diverged("training diverged at every learning rate")
+        trainers = sorted(scores, key=lambda trainer: scores[trainer].loss)
+        best = trainers[0]
+        if space.early_stopping:
+            close = [trainer for trainer in trainers if scores[trainer].loss <= _MARGIN * scores[best].loss]
+            trainers = close if stage < _STAGES - 1 else [best]
+        test = best.evaluate("test") if stage == _STAGES else None
+        yield Stage(best.settings.learning_rate, best.model, scores[best], test)
+
+
+def _training_bytes(spec: ModelSpec, runs: int, tokens: int) -> int:
+    """Roughly: each run's weights and two moments, and one run's gradients and activations."""
+    cost = estimate(spec)
+    blocks = sum(placed.block.active_parameters(spec.hidden_size) for placed in spec.placements)
+    # A map from the residual stream gives one number for each `hidden_size` of its parameters.
+    activations = 3 * spec.vocab_size + 3 * blocks // spec.hidden_size
+    return 4 * ((3 * runs + 1) * cost.parameters + tokens * activations)
+
+
+def is_weak(curve: Sequence[float], rivals: Sequence[Sequence[float]]) -> bool:
+    """Whether, half-way or later, it is clearly behind two rivals, and at its present pace would end behind them.
+
+    Rivals are the whole curves of designs that cost no more in any way: this one must learn better to be of use.
+    """
+    stage = len(curve)
+    if not _STAGES // 2 <= stage < _STAGES:
+        return False
+    outlook = curve[-1] - max(0, curve[-2] - curve[-1]) * (_STAGES - stage)
+    return sum(curve[-1] > _MARGIN * rival[stage - 1] and outlook > rival[-1] for rival in rivals) >= _RIVALS
