@@ -15,11 +15,13 @@ from blockloom.graphs.tokenizers import TextStream, Tokenizer
 from blockloom.specs.cost import require_count
 from blockloom.specs.errors import InputError
 
-from .prompts import Prompts, encode, is_one_text, is_ragged, is_text, own_tokenizer, pad_left
+from .prompts import Prompts, encode, is_one_text, is_ragged, is_text, left_mask, own_tokenizer, pad_left
 from .quantize import Quantize, inference_copy
 from .regions import Compiler, Progress, check_backend
 from .request import Request, resolve_settings
 from .runner import Batch, Runner
+from .scored_texts import scored_texts
+from .scoring import Scorer, Scores
 
 
 def _runner_class(backend: str) -> type[Runner]:
@@ -128,6 +130,26 @@ class Engine:
             return prompts.packing.unpack(logits)
         return self.model.pool(logits, prompts.tokens, prompts.packing.counts)
 
+    def score(
+        self, texts: Any, contexts: Any = None, *, attention_mask: Any = None, stride: int | None = None
+    ) -> Scores:
+        """The log-likelihood of each text, given as a string or as ids, after its context or after its first token.
+
+        There may be any number of texts, and one context for each or one for all. A text that outgrows `max_length`
+        is scored in windows, each of which moves on by `stride` tokens: by default, a whole window.
+        """
+        self._require_language_model("scores no text")
+        stride = self.max_length if stride is None else stride
+        require_count("stride", stride)
+        if stride > self.max_length:
+            raise InputError(f"a stride of {stride} would skip tokens: max_length is {self.max_length}")
+        rows = scored_texts(texts, contexts, attention_mask, lambda: self.tokenizer, self.model.spec.vocab_size)
+        return Scorer(self.runner, self._empty_rows, self.prefill_chunk).score(rows, stride)
+
+    def perplexity(self, texts: Any, contexts: Any = None, **options: Any) -> float:
+        """Over all the tokens that `score` scores."""
+        return self.score(texts, contexts, **options).perplexity
+
     def fill_masks(self, text: str, spout: Any = None) -> str:
         """`text` with the likeliest token in place of each `<|inputmask|>`, judged from both sides."""
         mask = getattr(self.tokenizer, "mask_token_id", None)
@@ -155,8 +177,7 @@ class Engine:
         ignore_eos: bool = False,
         **overrides: Any,
     ) -> Request:
-        if self.model.spec.head.num_labels is not None:
-            raise InputError(f"{self.model.spec.name} is a classifier, and generates nothing: use `logits`")
+        self._require_language_model("generates nothing")
         require_count("max_new_tokens", max_new_tokens, minimum=0)
         text = is_text(prompt)
         settings = resolve_settings(self.model, self.tokenizer if text else None, overrides)
@@ -168,10 +189,14 @@ class Engine:
         elif chat or prefix_text is not None:
             raise InputError("chat and prefix_text go with text, not with token ids")
         if is_ragged(prompt):
-            attention_mask = pad_left([[1] * len(row) for row in prompt], 0)
+            attention_mask = left_mask(prompt)
             prompt = pad_left(prompt, settings.filler)
         prompts = Prompts.check(self.model, prompt, attention_mask, token_type_ids, spout)
         return Request(self._fitting(prompts, max_new_tokens), max_new_tokens, settings, seed, ignore_eos)
+
+    def _require_language_model(self, lack: str) -> None:
+        if self.model.spec.head.num_labels is not None:
+            raise InputError(f"{self.model.spec.name} is a classifier, and {lack}: use `logits`")
 
     def _fitting(self, prompts: Prompts, new_tokens: int) -> Prompts:
         rows, length = prompts.tokens.shape
@@ -200,6 +225,11 @@ class Engine:
             request.park(self.runner)
         self._unfinished = None
         return self.runner.open(rows, entries)
+
+    @contextlib.contextmanager
+    def _empty_rows(self, rows: int, entries: int) -> Iterator[Batch]:
+        with self.turn():
+            yield self._take_over(rows, entries)
 
     def _open(self, prompts: Prompts, entries: int) -> Batch:
         batch = self._take_over(len(prompts.tokens), entries)

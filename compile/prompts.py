@@ -41,6 +41,11 @@ class Prompts:
         prefix = packing.pack(prefix) if prefix is not None and prefix.any() else None
         return cls(given, packing, tokens, prefix, inputs.as_spout(spec, spout, device, rows))
 
+    @classmethod
+    def of_rows(cls, model: Model, rows: Sequence[Sequence[int]]) -> "Prompts":
+        """From rows of ids that may differ in length."""
+        return cls.check(model, pad_left(rows, 0), left_mask(rows), None, None)
+
     @property
     def entries(self) -> int:
         """The cache entries of the longest row."""
@@ -97,11 +102,22 @@ def encode(tokenizer: Tokenizer, prompt: Any, chat: bool, prefix_text: Any) -> t
     ]
 
 
+def token_ids(tokenizer: Tokenizer, text: str, **options: Any) -> list[int]:
+    """The ids of a text that may be longer than the model reads at once, of which transformers would warn."""
+    quiet = {} if isinstance(tokenizer, GPTSanTokenizer) else {"verbose": False}
+    return tokenizer(text, **options, **quiet)["input_ids"]
+
+
+def check_unicode(name: str, text: str) -> None:
+    if stray := re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{name} is not valid Unicode at character {stray.start()}")
+
+
 def _encode_one(tokenizer: Tokenizer, text: Any, chat: bool, prefix: str | None) -> Any:
     if not is_one_text(text):
         raise InputError(f"a batch of texts holds a {type(text).__name__}")
-    if isinstance(text, str) and (stray := re.search("[\ud800-\udfff]", text)):
-        raise InputError(f"the prompt is not valid Unicode at character {stray.start()}")
+    if isinstance(text, str):
+        check_unicode("the prompt", text)
     if chat or _is_chat(text):
         if prefix is not None:
             raise InputError("prefix_text cannot be combined with a chat template")
@@ -131,3 +147,14 @@ def is_ragged(rows: Any) -> bool:
 def pad_left(rows: Sequence[Sequence[int]], value: int) -> list[list[int]]:
     width = max(map(len, rows))
     return [[value] * (width - len(row)) + list(row) for row in rows]
+
+
+def left_mask(rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    """The attention mask of `pad_left(rows)`."""
+    return pad_left([[1] * len(row) for row in rows], 0)
+
+
+def shared_length(rows: Sequence[list[int]]) -> int:
+    """How many tokens all rows begin with."""
+    low, high = min(rows), max(rows)  # in dictionary order, no two rows part sooner than these
+    return next((index for index, token in enumerate(low) if token != high[index]), len(low))
