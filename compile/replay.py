@@ -27,10 +27,17 @@ class Replayed:
     """Runs the step as it is the first time, when it may compile; captures it the second; and from then on replays it.
 
     `state` holds every tensor that the step both reads and overwrites. The next call may overwrite what one returns.
+    Ranks that run the step together must run it equally often, so each decision goes through `agree`.
     """
 
-    def __init__(self, step: Step, state: Sequence[Tensor], capture: Callable[[Step], Capture]) -> None:
-        self.step, self.state, self.capture = step, state, capture
+    def __init__(
+        self,
+        step: Step,
+        state: Sequence[Tensor],
+        capture: Callable[[Step], Capture],
+        agree: Callable[[bool], bool] = bool,
+    ) -> None:
+        self.step, self.state, self.capture, self.agree = step, state, capture, agree
         self.recording: Capture | None = None
         self.has_run = self.refused = False
 
@@ -55,10 +62,11 @@ class Replayed:
         outcome = [recording.result, *self.state] if recording.needs_check else []
         expected = [tensor.clone() for tensor in outcome]
         restore()
-        if recording.is_static:
+        if self.agree(recording.is_static):
             recording.result.fill_(torch.nan)
             recording()
-            if all(a.allclose(b, rtol=0, atol=0, equal_nan=True) for a, b in zip(outcome, expected, strict=True)):
+            pairs = zip(outcome, expected, strict=True)
+            if self.agree(all(a.allclose(b, rtol=0, atol=0, equal_nan=True) for a, b in pairs)):
                 self.recording = recording
                 return recording.result
             restore()

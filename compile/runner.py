@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from blockloom.blocks import Context, State
 from blockloom.blocks.cpu.target import SUPPORTED
 from blockloom.graphs.cache import Cache
-from blockloom.graphs.layout import locate
+from blockloom.graphs.layout import context_on, locate
 from blockloom.graphs.model import Model
 from blockloom.specs import GenerationSettings
 
@@ -21,6 +21,7 @@ from .recording import Recording
 from .regions import Compiler, Region, structure
 from .replay import Capture, Replayed, Step
 from .sampling import sample
+from .sharding import collectives
 
 _KEPT_BATCH_SIZES = 16  # each keeps its recordings, and with them some activations
 _BURST = 8  # the steps that an accelerator takes before the host looks at their tokens
@@ -74,7 +75,10 @@ class Runner:
     def __init__(self, model: Model, rows: int, max_length: int, compiler: Compiler) -> None:
         spec, device = model.spec, model.device
         self.model = model
-        self.capture = _capture_for(device) if compiler.backend == "inductor" else None
+        self._devices = [residual.device for residual in model.residuals]
+        self._spread = len({device, model.head_device, *self._devices}) > 1  # no capture spans devices
+        self._agree = partial(collectives.all_agree, device=device) if model.shard.ranks > 1 else bool
+        self.capture = _capture_for(device) if compiler.backend == "inductor" and not self._spread else None
         self.buckets = device.type != "cpu"  # whether decoding rounds the rows up to a power of two, with idle ones
         self.burst = 1 if device.type == "cpu" else _BURST
         self.cache = model.new_cache(rows, max_length)
@@ -97,6 +101,7 @@ class Runner:
                 spec.embedding_scale,
                 spec.residual_scale,
                 model.dtype,
+                model.shard,
                 max_length == 1,
             )
             return Region(compiler, label, function, (*shared, *key))
@@ -173,7 +178,9 @@ class Runner:
             return step()
         if key not in batch.steps:
             rewritten = [batch.cache.states[index][name] for index, name in self._rewritten]
-            batch.steps[key] = Replayed(step, [batch.tokens, batch.cache.lengths, *rewritten], self.capture)
+            batch.steps[key] = Replayed(
+                step, [batch.tokens, batch.cache.lengths, *rewritten], self.capture, self._agree
+            )
         return batch.steps[key]()
 
     def _advance(self, batch: Batch, tokens: Tensor, counts: Tensor, generated: Tensor) -> Tensor:
@@ -185,13 +192,19 @@ class Runner:
 
     def score(self, x: Tensor) -> Tensor:
         """Logits from the last layer's output."""
+        x = self.model.bring(x, self.model.head_device)
         x = x.contiguous().view(-1).view(x.shape).detach()  # whatever it was cut from, the graph sees one layout
         logits: Tensor = self.head(x.shape[0], x.shape[1], lambda: [(x, (0, 1))], self.model, x)
-        return logits
+        return self.model.bring(logits, self.model.device)
 
     def choose(self, batch: Batch, x: Tensor) -> None:
         """Leave in the batch the tokens that follow x [B, 1, W]."""
-        sample(self.score(x)[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
+        self._sample(batch, self.score(x))
+
+    def _sample(self, batch: Batch, logits: Tensor) -> None:
+        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
+        if self.model.shard.ranks > 1:  # each has its own noise, and ranks that disagreed would never finish together
+            batch.tokens.copy_(collectives.first(batch.tokens))
 
     def _batch(self, rows: int) -> Batch:
         batch = self.batches.pop(rows, None)
@@ -206,7 +219,7 @@ class Runner:
     def step(self, batch: Batch) -> Tensor:
         """What `decode` replays."""
         logits = self.score(self._advance(batch, batch.tokens, batch.counts, self.generated))
-        sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
+        self._sample(batch, logits)
         return logits
 
     def _layers(self, batch: Batch, x: Tensor, context: Context) -> Tensor:
@@ -218,6 +231,9 @@ class Runner:
                 yield tensor, [0, axes[name]] if name in axes else [0]
 
         rows, tokens = x.shape[:2]
-        for (region, residual, axes), state in zip(self.layers, batch.cache.states, strict=True):  # noqa: B007
+        layers = zip(self.layers, batch.cache.states, self._devices, strict=True)
+        for (region, residual, axes), state, device in layers:  # noqa: B007
+            if self._spread and x.device != device:
+                x, context = self.model.bring(x, device), context_on(device, context)
             x = region(rows, tokens, symbolic, residual, x, state, context)
-        return x
+        return self.model.bring(x, self.tokens.device)

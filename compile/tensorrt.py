@@ -73,6 +73,8 @@ class TensorRTRunner(Runner):
     compile_program: Callable[[ExportedProgram], Program] = staticmethod(build_engine)
 
     def __init__(self, model: Model, rows: int, max_length: int, compiler: Compiler) -> None:
+        if model.is_divided:
+            raise BackendError("TensorRT takes a whole model on one device; on several, use the inductor backend")
         super().__init__(model, rows, max_length, compiler)
         self._compiler = compiler
         self._programs: dict[Hashable, Program] = {}

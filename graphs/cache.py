@@ -8,6 +8,7 @@ from torch import Tensor
 
 from blockloom.specs import ModelSpec
 from blockloom.specs.cost import dtype_name
+from blockloom.specs.sharding import WHOLE, Shard
 
 from .inputs import as_tensor, check_indices
 
@@ -21,20 +22,29 @@ class Cache:
     max_length: int
     lengths: Tensor  # [B], the entries that each row holds
     states: list[dict[str, Tensor]]  # one for each of `spec.placements`; rows are the first axis
+    shard: Shard = WHOLE  # the rank whose part of each state this is
 
     @classmethod
     def allocate(
-        cls, spec: ModelSpec, batch_size: int, max_length: int, dtype: torch.dtype, device: torch.device
+        cls,
+        spec: ModelSpec,
+        batch_size: int,
+        max_length: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: Shard = WHOLE,
+        block_devices: Sequence[torch.device] = (),
     ) -> "Cache":
-        weights = dtype_name(dtype)
+        """The states stand on `block_devices`, one for each placement, or else with the lengths on `device`."""
+        weights, places = dtype_name(dtype), block_devices or [device] * len(spec.placements)
         states = [
             {
-                name: torch.zeros(batch_size, *s.shape, dtype=getattr(torch, s.dtype_name(weights)), device=device)
-                for name, s in placed.block.state(spec.hidden_size, max_length).items()
+                name: torch.zeros(batch_size, *s.shape, dtype=getattr(torch, s.dtype_name(weights)), device=place)
+                for name, s in shard.state(placed.block, spec.hidden_size, max_length).items()
             }
-            for placed in spec.placements
+            for placed, place in zip(spec.placements, places, strict=True)
         ]
-        return cls(spec, dtype, max_length, torch.zeros(batch_size, dtype=torch.int64, device=device), states)
+        return cls(spec, dtype, max_length, torch.zeros(batch_size, dtype=torch.int64, device=device), states, shard)
 
     @property
     def batch_size(self) -> int:
@@ -61,7 +71,7 @@ class Cache:
     def select(self, rows: Sequence[int] | Tensor) -> "Cache":
         """A new cache that holds the given rows, in that order. A row may repeat."""
         index = check_indices("rows", as_tensor("rows", rows, self.lengths.device, (None,)), self.batch_size)
-        return self._map(lambda tensor: tensor[index])
+        return self._map(lambda tensor: tensor[index.to(tensor.device)])
 
     def first_rows(self, count: int) -> "Cache":
         """The first rows, sharing this cache's memory."""

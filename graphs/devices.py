@@ -1,6 +1,8 @@
 """Dtypes and devices as users name them, and whether a device has room."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -44,14 +46,26 @@ def _container_room() -> float:
         return math.inf
 
 
+def free_memory(device: torch.device) -> float:
+    """Infinite for a device that cannot say."""
+    if device.type == "cpu":
+        return float(min(psutil.virtual_memory().available, _container_room()) + psutil.swap_memory().free)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return math.inf
+
+
 def require_memory(what: str, size: int, device: torch.device, advice: str) -> None:
     """Refuse an allocation that the device cannot hold, since the system would kill the process without a word."""
-    if device.type == "cpu":
-        free = min(psutil.virtual_memory().available, _container_room()) + psutil.swap_memory().free
-    elif device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        return
-    if size > free:
+    if size > (free := free_memory(device)):
         raise BackendError(f"{what} needs {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} free; {advice}")
+
+
+def require_memories(what: str, sizes: Iterable[tuple[torch.device, int]], advice: str) -> None:
+    """The same for many allocations, each with its device."""
+    totals: Counter[torch.device] = Counter()
+    for device, size in sizes:
+        totals[device] += size
+    for device, size in totals.items():
+        require_memory(what, size, device, advice)

@@ -1,5 +1,7 @@
 """The parts that a model puts around its blocks."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -30,6 +32,10 @@ class Residual(nn.Module):
         self.norm = _norm(spec)
         self.block = build_block(block, spec.hidden_size, spec.norm.eps)
 
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         if self.positions is not None:
             x = x + self.positions.lookup(context.positions, x.dtype)
@@ -38,6 +44,15 @@ class Residual(nn.Module):
         if self.placement == "post_branch":
             return x + scaled(self.norm(self.block(x, state, context)), self.branch_scale)
         return self.norm(x + scaled(self.block(x, state, context), self.branch_scale))
+
+
+class Layer(nn.ModuleDict):
+    """A mixer, a feed-forward block or both, by slot. It is called as one module, so that its hooks run."""
+
+    def forward(self, x: Tensor, states: Sequence[State], context: Context) -> Tensor:
+        for residual, state in zip(self.values(), states, strict=True):
+            x = residual(x, state, context)
+        return x
 
 
 class Spout(nn.Module):

@@ -1,5 +1,8 @@
 """Where a call's tokens stand: pads moved out of the way, and each token's position and place in the cache."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -51,6 +54,12 @@ class Packing:
 
 def _rows(x: Tensor) -> Tensor:
     return torch.arange(len(x), device=x.device).unsqueeze(1)
+
+
+def context_on(device: torch.device, context: Context) -> Context:
+    """The same context, for the layers on another device."""
+    moved: dict[str, Any] = {name: x.to(device) for name, x in vars(context).items() if isinstance(x, Tensor)}
+    return replace(context, **moved)
 
 
 def locate(

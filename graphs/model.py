@@ -1,5 +1,6 @@
 """The model that a spec describes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
@@ -7,18 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blockloom.blocks import Context, Embedding, Record
+from blockloom.blocks import Context, Embedding, Record, Routing
 from blockloom.blocks.ops import activation_dtype
-from blockloom.specs import GenerationSettings, ModelSpec, estimate
+from blockloom.specs import GenerationSettings, ModelSpec
 from blockloom.specs.cost import require_count
 from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import RoutedSpec
+from blockloom.specs.sharding import WHOLE
+from blockloom.specs.sharding.plan import cache_bytes, units
 
 from . import inputs, losses
 from .cache import Cache
-from .devices import require_memory
-from .layers import Head, Residual, Spout, position_table, scaled
-from .layout import Packing, locate
+from .devices import require_memories
+from .layers import Head, Layer, Residual, Spout, position_table, scaled
+from .layout import Packing, context_on, locate
 
 
 @dataclass
@@ -42,18 +45,19 @@ class Model(nn.Module):
     """A plain module. `build` and `load` make one; the constructor leaves its tensors unset.
 
     A checkpoint's `generation` settings and its `tokenizer_folder` travel with it, for the engine and for `save`.
+    `shard` says which rank's part of the model this is, if it is not the whole.
     """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.shard = spec, WHOLE
         self.generation = GenerationSettings()
         self.tokenizer_folder: str | None = None
         self.embedding = Embedding(spec.vocab_size, spec.hidden_size)
         self.positions = position_table(spec)
         shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
         self.spout = Spout(spec.spout.size, spec.spout.depth, shares) if spec.spout else None
-        layers = [nn.ModuleDict() for _ in spec.layers]
+        layers = [Layer() for _ in spec.layers]
         extra_positions = spec.extra_positions_layer
         for placed in spec.placements:
             layer = layers[placed.layer]
@@ -75,14 +79,47 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where inputs go and outputs come from, wherever the layers are."""
         return self.embedding.weight.device
+
+    @property
+    def head_device(self) -> torch.device:
+        return self.device if self.head.out is None else self.head.out.weight.device
+
+    @property
+    def device_map(self) -> dict[str, torch.device]:
+        return {unit: next(modules[0].parameters()).device for unit, modules in self.units().items()}
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether it is split over ranks, or spread over devices."""
+        return self.shard.ranks > 1 or len(set(self.device_map.values())) > 1
+
+    def units(self) -> dict[str, list[nn.Module]]:
+        """The modules that a device map places together."""
+        first = [module for module in (self.embedding, self.positions, self.spout) if module is not None]
+        rest: list[list[nn.Module]] = [[layer] for layer in self.layers]
+        groups = [[*first, self.head], *rest] if self.spec.head.tied else [first, *rest, [self.head]]
+        return dict(zip(units(self.spec), groups, strict=True))
+
+    def bring(self, x: Tensor, device: torch.device) -> Tensor:
+        """Activations on `device`, in the dtype that they have there."""
+        return x if x.device == device else x.to(device, activation_dtype(self.dtype, device))
 
     def new_cache(self, batch_size: int = 1, max_length: int = 4096) -> Cache:
         """An empty cache with room for `max_length` tokens in each row. A spout counts as one."""
         require_count("max_length", max_length)
-        cost = estimate(self.spec, max_length, batch_size, self.dtype)
-        require_memory("the cache", cost.kv_cache_bytes + cost.state_bytes, self.device, "try fewer or shorter rows")
-        return Cache.allocate(self.spec, batch_size, max_length, self.dtype, self.device)
+        require_count("batch_size", batch_size)
+        sizes = (
+            (residual.device, cache_bytes(self.spec, self.shard, [placed], max_length, batch_size, self.dtype))
+            for placed, residual in zip(self.spec.placements, self.residuals, strict=True)
+        )
+        require_memories("the cache", sizes, "try fewer or shorter rows")
+        return self._cache(batch_size, max_length)
+
+    def _cache(self, batch_size: int, max_length: int) -> Cache:
+        places = [residual.device for residual in self.residuals]
+        return Cache.allocate(self.spec, batch_size, max_length, self.dtype, self.device, self.shard, places)
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
         """The first layer's input, from ids [B, T] or embeddings [B, T, W]."""
@@ -97,12 +134,29 @@ class Model(nn.Module):
         shares = self.spout(spout.to(activation_dtype(self.dtype, self.device)))
         for residual, share, state in zip(self.residuals, shares, cache.states, strict=True):
             if share.shape[-1]:
-                residual.block.take_spout(share, state)
+                residual.block.take_spout(self.bring(share, residual.device), state)
         cache.lengths += 1
 
+    def layer_outputs(
+        self, x: Tensor, cache: Cache, context: Context, head_mask: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """Run the layers, each on its own device."""
+        start = 0
+        for index, layer in enumerate(self.layers):
+            residuals = list(layer.children())
+            if x.device != (device := cast(Residual, residuals[0]).device):
+                x, context = self.bring(x, device), context_on(device, context)
+            here = context if head_mask is None else replace(context, head_mask=head_mask[index].to(device))
+            x = layer(x, cache.states[start : start + len(residuals)], here)
+            start += len(residuals)
+            yield x
+
     def logits(self, x: Tensor) -> Tensor:
-        """From the last layer's output."""
+        """From the last layer's output, on the head's device."""
         return self.head.logits(self.head(x), self.embedding)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.bring(self.head.logits(self.bring(hidden, self.head_device), self.embedding), self.device)
 
     def pool(self, x: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
         """What a classifier reads of packed x [B, T, ...]: each row's last token that is no pad."""
@@ -146,12 +200,16 @@ class Model(nn.Module):
             position_ids = inputs.as_tensor("position_ids", position_ids, device, shape, (1, length)).expand(shape)
             position_ids = inputs.check_indices("position_ids", packing.pack(position_ids), spec.learned_positions)
         head_mask = inputs.as_head_mask(spec, head_mask, device)
+        if self.shard.tensor_parallel > 1 and (head_mask is not None or output_attentions):
+            raise InputError(
+                "with tensor_parallel, no rank has all the heads that head_mask and output_attentions need"
+            )
         kept = self._kept_columns(logits_to_keep, length)
         labels = None if labels is None else self._labels(labels, packing, shape)
         self._check_cache(cache, packing.counts, prefix, spout is not None, position_ids is None)
 
-        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
-            cache = cache or Cache.allocate(spec, rows, packed.shape[1] + (spout is not None), self.dtype, device)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None and self.shard.ranks == 1):
+            cache = cache or self._cache(rows, packed.shape[1] + (spout is not None))
             if spout is not None:
                 self.pour(spout, cache)
             context = locate(cache.lengths, packing.counts, packed.shape[1], cache.max_length, prefix)
@@ -162,18 +220,20 @@ class Model(nn.Module):
 
             x = self.embed(packed, context)
             history: list[Tensor] = []
-            for placed, residual, state in zip(spec.placements, self.residuals, cache.states, strict=True):
-                if output_hidden_states and len(history) == placed.layer:
-                    history.append(packing.unpack(x))
-                here = context if head_mask is None else replace(context, head_mask=head_mask[placed.layer])
-                x = residual(x, state, here)
+            for after in self.layer_outputs(x, cache, context, head_mask):
+                if output_hidden_states:
+                    history.append(packing.unpack(self.bring(x, device)))
+                x = after
             cache.lengths += packing.counts
 
-            output = self._score(self.head(x), packed, packing, context, labels, kept)
+            if record.routings:
+                record.routings = [Routing(r.spec, r.logits.to(device), r.choices.to(device)) for r in record.routings]
+            hidden = self.bring(self.head(self.bring(x, self.head_device)), device)
+            output = self._score(hidden, packed, packing, context, labels, kept)
             if output_hidden_states:
                 output.hidden_states = (*history, output.last_hidden_state)
             if record.attentions is not None:
-                output.attentions = tuple(packing.unpack_attention(w, context) for w in record.attentions)
+                output.attentions = tuple(packing.unpack_attention(w.to(device), context) for w in record.attentions)
             if output_router_logits:
                 output.router_logits = tuple(packing.unpack(routing.logits) for routing in record.routings or ())
             return output
@@ -184,12 +244,12 @@ class Model(nn.Module):
         """Logits and losses, from the packed last hidden state."""
         head, last_hidden_state, loss = self.spec.head, packing.unpack(hidden), None
         if head.num_labels is not None:
-            logits = self.head.logits(self.pool(hidden, tokens, context.counts), self.embedding)
+            logits = self._logits(self.pool(hidden, tokens, context.counts))
             loss = None if labels is None else losses.classifier_loss(logits, labels, head)
         elif labels is None:
-            logits = self.head.logits(last_hidden_state[:, kept], self.embedding)
+            logits = self._logits(last_hidden_state[:, kept])
         else:
-            logits = self.head.logits(last_hidden_state, self.embedding)
+            logits = self._logits(last_hidden_state)
             loss = losses.language_model_loss(packing.pack(logits), labels, context.mask)
             logits = logits[:, kept]
         output = Output(logits, last_hidden_state, loss)
@@ -240,7 +300,8 @@ class Model(nn.Module):
         if torch.compiler.is_compiling():
             return
         if cache is not None:
-            if (cache.spec, cache.dtype, cache.lengths.device) != (self.spec, self.dtype, self.device):
+            made_for = cache.spec, cache.dtype, cache.lengths.device, cache.shard
+            if made_for != (self.spec, self.dtype, self.device, self.shard):
                 raise InputError("the cache was made for another spec, dtype or device: use this model's new_cache")
             if cache.batch_size != len(counts):
                 raise InputError(f"the cache has {cache.batch_size} rows, but the input has {len(counts)}")

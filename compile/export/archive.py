@@ -92,6 +92,8 @@ def _check(model: Model, path: Path, aot: bool, **counts: int) -> None:
         raise InputError(f"{model.spec.name} is a classifier, and export writes programs that generate")
     if model.device.type == "meta":
         raise InputError("a model on the meta device has no weights to export")
+    if model.is_divided:
+        raise InputError("export writes programs for one device: load the model whole, on one, to export it")
     for name, count in counts.items():
         require_count(name, count)
     if path.suffix != ".pt2":

@@ -18,9 +18,7 @@ def advance(
 ) -> Tensor:
     """The last layer's output for tokens [B, T], of which the first `counts` [B] are real."""
     context = locate(cache.lengths, counts, tokens.shape[1], cache.max_length, prefix, generated)
-    x = model.embed(tokens, context)
-    for residual, state in zip(model.residuals, cache.states, strict=True):
-        x = residual(x, state, context)
+    *_, x = model.layer_outputs(model.embed(tokens, context), cache, context)
     cache.lengths += counts
     return x
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from blockloom.blocks import Linear
+from blockloom.specs.errors import InputError
 from blockloom.specs.families.tensors import TensorTable, locate
+from blockloom.specs.sharding import Part
 
 from ..model import Model
+from .slices import read_ranges
 from .stored import Outgoing, Stored
 
 PIECE = 2**20  # elements moved at a time
@@ -60,6 +64,31 @@ class Link:
                 self._set(index, stored.read(target.shape, start))
             start += target.numel()
 
+    def load_part(self, stored: Stored, part: Part) -> None:
+        """Read only what a rank holds. The link was made for the whole tensor, and the module has since shrunk."""
+        if part.zero:
+            self.tensor.zero_()
+            return
+        view = file = torch.empty(stored.shape, device="meta")
+        if self.layout:
+            view = rearrange(file, "->".join(reversed(self.layout.split("->"))), **self.axes)
+            assert view.untyped_storage() is file.untyped_storage(), "a layout must be a view of the file"
+        stack = bool(_experts(self.module))
+        if not stack:
+            matrices: list[tuple[tuple[int, ...], Tensor]] = [((), view)]
+        else:
+            held = enumerate(chain(*part.ranges[0]))
+            matrices = [
+                ((own,), view[e] if self.expert is None else view) for own, e in held if self.expert in (None, e)
+            ]
+        step = max(1, PIECE // math.prod(part.shape[1 + stack :]))
+        for (expert, matrix), (theirs, own) in product(matrices, part.overlaps(stack, self.rows)):
+            for number, piece in enumerate(matrix[theirs].split(step)):
+                start = own.start + number * step
+                self._set(
+                    (*expert, slice(start, start + len(piece))), read_ranges(stored, piece, part.ranges[1 + stack :])
+                )
+
     def outgoing(self, dtype: torch.dtype) -> Outgoing:
         return Outgoing(self.name, self.shape, dtype, self._pieces())
 
@@ -102,6 +131,8 @@ def _experts(module: nn.Module) -> int:
 
 def _tensors(model: Model) -> Iterator[tuple[str, nn.Module, str, int]]:
     """Each tensor's name, module, attribute and number of rows."""
+    if model.shard.ranks > 1:
+        raise InputError(f"with {model.shard} a rank holds only its part of the model: load it whole to save it")
     for name, tensor in model.state_dict().items():
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)

@@ -14,8 +14,8 @@ from blockloom.specs.errors import CheckpointError, InputError
 from blockloom.specs.loading import CONFIG, MANIFEST, presets
 from blockloom.specs.sources import Source, fetch, is_hub_id
 
-from ..building import Prepare, allocate, skeleton
-from ..devices import Device, Dtype, resolve_device, resolve_dtype
+from ..building import Place, Prepare, allocate, own_randomness, skeleton, unit_devices
+from ..devices import Dtype, resolve_device, resolve_dtype
 from ..model import Model
 from ..tokenizers import TOKENIZER_FILES, has_tokenizer
 from .foreign import GENERATION_CONFIG, TransformersReader
@@ -27,7 +27,7 @@ from .weights import check_tensors, open_weights
 def read_checkpoint(
     source: Source,
     dtype: Dtype | None = None,
-    device: Device | None = None,
+    device: Place = None,
     prepare: Prepare | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Model:
@@ -35,7 +35,8 @@ def read_checkpoint(
 
     `overrides` replace fields of its spec, which must still describe the same tensors.
     """
-    device, dtype = resolve_device(device), None if dtype is None else resolve_dtype(dtype)
+    device = device if callable(device) else resolve_device(device)
+    dtype = None if dtype is None else resolve_dtype(dtype)
     try:
         with ExitStack() as files:
             return _read(source, dtype, device, prepare, overrides, files)
@@ -46,7 +47,7 @@ def read_checkpoint(
 def _read(
     source: Source,
     dtype: torch.dtype | None,
-    device: torch.device,
+    device: Place,
     prepare: Prepare | None,
     overrides: Mapping[str, Any] | None,
     files: ExitStack,
@@ -67,12 +68,16 @@ def _read(
     check_tensors(links, stored, origin)
     if prepare:
         prepare(model)
-    if device.type != "meta":
-        accelerators = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-        with torch.random.fork_rng(accelerators):  # allocation draws fresh values for a few small tensors
-            allocate(model, device)
+    devices = unit_devices(model, device)
+    if devices["embedding"].type != "meta":
+        with own_randomness(devices, seed=0):  # allocation draws fresh values for a few small tensors
+            allocate(model, devices)
+        paths, parts = {module: path for path, module in model.named_modules()}, model.shard.tensors(model.spec)
         for link in links:
-            link.load(stored[link.name])
+            if part := parts.get(f"{paths[link.module]}.{link.attribute}"):
+                link.load_part(stored[link.name], part)
+            else:
+                link.load(stored[link.name])
     model.generation = reader.generation
     model.tokenizer_folder = str(folder.absolute()) if has_tokenizer(folder) else None
     return model.eval()

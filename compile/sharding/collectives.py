@@ -1,0 +1,88 @@
+"""What ranks exchange. Each exchange is one torch op, which a compiler keeps and a recording replays.
+
+`ranks` names a group: this rank and its neighbours, that many in all. So a graph is the same on every rank.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from blockloom.blocks.opaque import OpFamily
+from blockloom.specs.errors import BackendError
+
+from .launch import world_size
+
+_op = OpFamily("blockloom_ranks", "CompositeExplicitAutograd")
+_groups: "weakref.WeakKeyDictionary[Any, dict[int, dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
+
+
+def connect(ranks: int, device: torch.device) -> None:
+    """Make the groups of this size. Every rank calls it, in the same order."""
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    if ranks not in groups and 1 < ranks < world_size():
+        with _reporting():
+            mesh = dist.init_device_mesh(device.type, (world_size() // ranks, ranks), mesh_dim_names=("rows", "near"))
+        groups[ranks] = mesh.get_group("near")
+
+
+def _group(ranks: int) -> dist.ProcessGroup | None:
+    if ranks > world_size():
+        raise BackendError(f"this model is one rank's part, and runs only in the group of {ranks} that made it")
+    return None if ranks == world_size() else _groups[dist.group.WORLD][ranks]
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise BackendError(f"rank {dist.get_rank()} lost another rank, which failed or stalled ({reason})") from error
+
+
+@_op("(Tensor x, int ranks) -> Tensor", lambda x, ranks: x.new_empty(x.shape))
+def total(out: Tensor, x: Tensor, ranks: int) -> None:
+    """The sum over the group."""
+    with _reporting():
+        dist.all_reduce(out.copy_(x), group=_group(ranks))
+
+
+@_op("(Tensor x, int ranks) -> Tensor", lambda x, ranks: x.new_empty(ranks, *x.shape))
+def stacked(out: Tensor, x: Tensor, ranks: int) -> None:
+    """Each rank's x, along a new first axis."""
+    with _reporting():
+        dist.all_gather(list(out), x.contiguous(), group=_group(ranks))
+
+
+@_op("(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape))
+def first(out: Tensor, x: Tensor) -> None:
+    """Rank 0's x."""
+    with _reporting():
+        dist.broadcast(out.copy_(x), 0)
+
+
+def largest(x: Tensor, ranks: int) -> Tensor:
+    """The maximum over the group, in place. It is no op, and has no place in a step."""
+    with _reporting():
+        dist.all_reduce(x, dist.ReduceOp.MAX, group=_group(ranks))
+    return x
+
+
+def all_agree(flag: bool, device: torch.device) -> bool:
+    return not largest(torch.tensor([int(not flag)], device=device), world_size())
+
+
+def text_of_first(text: str, device: torch.device) -> str:
+    """Rank 0's text."""
+    if world_size() == 1:
+        return text
+    codes = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+    length = int(first(torch.tensor([len(codes)], device=device)))
+    return bytes(first(codes.resize_(length)).tolist()).decode()

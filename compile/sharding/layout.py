@@ -1,0 +1,68 @@
+"""The layout that a user asks for, checked and applied while a model is built or read."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from blockloom.graphs.building import Place
+from blockloom.graphs.devices import Device
+from blockloom.graphs.model import Model
+from blockloom.specs.errors import InputError
+from blockloom.specs.sharding import Shard
+
+from ..quantize import Quantize, prepare_skeleton
+from . import collectives, launch
+from .splitting import split_skeleton
+from .spreading import DeviceMap, MaxMemory, place_units
+
+
+@dataclass
+class Layout:
+    """Making one for several ranks joins them."""
+
+    device: Device | None = None
+    quantize: Quantize = None
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    device_map: DeviceMap | None = None
+    max_memory: MaxMemory | None = None
+
+    def __post_init__(self) -> None:
+        self.ranks = Shard(self.tensor_parallel, self.expert_parallel).ranks
+        if self.device_map is not None and (self.ranks > 1 or self.device is not None):
+            other = "tensor_parallel or expert_parallel" if self.ranks > 1 else "device"
+            raise InputError(f"device_map places whole layers within one process, and does not combine with {other}")
+        if self.max_memory is not None and self.device_map != "auto":
+            raise InputError('max_memory goes with device_map="auto"')
+        if self.ranks > 1:
+            self.device = launch.join(self.device)
+
+    @property
+    def place(self) -> Place:
+        if self.device_map is None:
+            return self.device
+        return partial(place_units, device_map=self.device_map, max_memory=self.max_memory)
+
+    def prepare(self, model: Model) -> None:
+        prepare_skeleton(model, self.quantize)
+        if self.ranks == 1:
+            return
+        assert isinstance(self.device, torch.device)
+        shard = Shard(self.tensor_parallel, self.expert_parallel, launch.rank() % self.ranks)
+        sizes = split_skeleton(model, shard)
+        if self.device.type == "meta":
+            return
+        if launch.world_size() != self.ranks:
+            raise InputError(
+                f"{shard} takes {self.ranks} processes, not {launch.world_size()}: "
+                f"start them with `torchrun --nproc-per-node {self.ranks}`"
+            )
+        for size in sorted(sizes):
+            collectives.connect(size, self.device)
+
+    def seed(self, seed: int | None) -> int | None:
+        """Ranks draw the parts of one model, so without a seed they take one from rank 0."""
+        if seed is not None or self.ranks != launch.world_size() or self.ranks == 1 or str(self.device) == "meta":
+            return seed
+        return int(collectives.first(torch.randint(2**62, (1,)).to(self.device)))

@@ -1,0 +1,101 @@
+"""What a split model has in place of some of its modules. Blocks call them as they would the whole ones.
+
+Whatever depends on the rank is a buffer, so that all ranks compile one graph, with its exchanges in one order.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from blockloom.blocks import Embedding, Linear, Norm
+from blockloom.blocks.ops import widen
+
+from . import collectives
+
+
+def _summed(x: Tensor, ranks: int) -> Tensor:
+    return x if ranks == 1 else collectives.total(x, ranks)
+
+
+class Summed(nn.Module):
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _summed(x, self.ranks)
+
+
+class Ranked(Linear):
+    """A map that knows its `index` along one axis of the mesh."""
+
+    position: Tensor
+
+    def stand_at(self, index: int) -> None:
+        self.index = index
+        self.register_buffer("position", self.weight.new_empty(1, dtype=torch.int64), persistent=False)
+
+    def reset_parameters(self) -> None:
+        if hasattr(self, "position"):
+            self.position.fill_(self.index)
+
+
+class LinearPart(Ranked):
+    """Some of a map's inputs, outputs or experts."""
+
+    sums_inputs = sums_outputs = 1  # over this many ranks
+    row_ranks = 1  # that each hold a stretch of every row
+
+    def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        x = _summed(x, self.sums_inputs)
+        if choices is None or not hasattr(self, "position"):
+            return _summed(super().forward(x, choices), self.sums_outputs)
+        choices = choices - self.position * len(self.weight)
+        own = (choices >= 0) & (choices < len(self.weight))
+        y = super().forward(x, torch.where(own, choices, -1))  # another rank's expert is skipped
+        return _summed(y if self.bias is None else torch.where(own.unsqueeze(-1), y, 0), self.sums_outputs)
+
+    @torch.no_grad()
+    def assign(self, values: Tensor, rows: object = ...) -> None:
+        """An int8 row takes its scale from the whole row, so it rounds as it would in one process."""
+        if self.scale is None or self.row_ranks == 1:
+            super().assign(values, rows)
+            return
+        weight, scale = (tensor[rows] for tensor in (self.weight, self.scale))  # type: ignore[index]
+        low, high = values.aminmax(dim=-1)
+        peak = torch.maximum(-low, high).to(scale.device, torch.float32).contiguous()
+        scale.copy_(collectives.largest(peak, self.row_ranks) / 127)
+        pieces = (t.split(256) for t in (values.flatten(0, -2), weight.flatten(0, -2), scale.view(-1, 1)))
+        for source, target, unit in zip(*pieces, strict=True):
+            target.copy_((source.to(target.device, torch.float32) / unit.clamp(min=torch.finfo().tiny)).round_())
+
+
+class VocabularyPart(Ranked, Embedding):
+    """As many rows on every rank. The last ranks' rows overlap where the vocabulary does not divide."""
+
+    ranks: int
+    entries: int
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        each = len(self.weight)
+        own = ids // each == self.position
+        rows = super().lookup((ids - (self.position * each).clamp(max=self.entries - each)) * own, dtype)
+        return _summed(torch.where(own.unsqueeze(-1), rows, 0), self.ranks)
+
+    def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        each = len(self.weight)
+        scores = collectives.stacked(super().forward(x), self.ranks).movedim(0, -2).flatten(-2)
+        if each * self.ranks == self.entries:
+            return scores
+        return torch.cat([scores[..., : self.entries - each], scores[..., -each:]], dim=-1)
+
+
+class NormPart(Norm):
+    """An RMS norm of channels that lie on several ranks."""
+
+    ranks: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = widen(x)
+        mean = _summed(y.square().mean(-1, keepdim=True), self.ranks) / self.ranks
+        weight = 1 + widen(self.weight) if self.zero_centered else self.weight
+        return (y * torch.rsqrt(mean + self.eps) * weight).to(x.dtype)

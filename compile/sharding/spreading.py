@@ -1,0 +1,87 @@
+"""Device maps: whole layers on the several devices of one process."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+
+from blockloom.graphs.devices import Device, free_memory, resolve_device, tensor_bytes
+from blockloom.graphs.model import Model
+from blockloom.specs import ModelSpec
+from blockloom.specs.errors import BackendError, InputError
+from blockloom.specs.sharding.plan import balance, fill, parse_bytes, units
+
+DeviceMap = Device | Mapping[str, Device]
+MaxMemory = Mapping[Device, int | str]
+
+# As transformers' families call them. The final norm belongs to the head.
+_ALIASES = dict.fromkeys(("embed_tokens", "embeddings", "wte", "wpe"), "embedding")
+_ALIASES |= dict.fromkeys(("lm_head", "final_layernorm", "norm", "norm_f", "ln_f"), "head")
+
+
+def place_units(model: Model, device_map: DeviceMap, max_memory: MaxMemory | None) -> dict[str, torch.device]:
+    """The device of each of a skeleton's units."""
+    if device_map == "auto":
+        return _automatic(model, max_memory)
+    return _explicit(model.spec, device_map if isinstance(device_map, Mapping) else {"": device_map})
+
+
+def _device(name: Device) -> torch.device:
+    device = resolve_device(int(name) if isinstance(name, str) and name.isdecimal() else name)
+    if device.type == "meta":
+        raise InputError("a device map cannot name meta, which holds no weights")
+    return device
+
+
+def _automatic(model: Model, max_memory: MaxMemory | None) -> dict[str, torch.device]:
+    """Even shares of the accelerators' memory, which leaves each room for its cache. A CPU takes only what is over."""
+    if max_memory is None:
+        devices = list(map(_device, range(torch.accelerator.device_count()))) or [torch.device("cpu")]
+        rooms = {device: min(free_memory(device), 2.0**60) for device in devices}
+    elif isinstance(max_memory, Mapping) and max_memory:
+        rooms = {_device(name): parse_bytes(f"max_memory[{name!r}]", size) for name, size in max_memory.items()}
+    else:
+        raise InputError(f'max_memory maps devices to sizes, such as {{0: "70GiB"}}, and is not {max_memory!r}')
+    weights = {unit: sum(map(tensor_bytes, modules)) for unit, modules in model.units().items()}
+    devices = sorted(rooms, key=lambda device: device.type == "cpu")
+    fast = [rooms[device] for device in devices if device.type != "cpu"]
+    held = balance(weights, fast) if fast and fill(weights, fast) else fill(weights, [rooms[d] for d in devices])
+    if held is None:
+        raise BackendError(
+            f"{model.spec.name} needs {sum(weights.values()) / 2**30:,.1f} GiB, in whole layers of up to "
+            f"{max(weights.values()) / 2**30:,.1f}, but {', '.join(map(str, devices))} can take "
+            f'{sum(rooms.values()) / 2**30:,.1f}; try int8 quantisation, or more max_memory, as for "cpu"'
+        )
+    return {unit: device for device, own in zip(devices, held, strict=False) for unit in own}
+
+
+def _explicit(spec: ModelSpec, device_map: Mapping[str, Device]) -> dict[str, torch.device]:
+    """A key that names fewer units wins over one that names more."""
+    chosen: dict[str, tuple[str, int, torch.device]] = {}
+    named = {key: _named(spec, key) for key in device_map}
+    for key in sorted(named, key=lambda key: -len(named[key])):
+        device = _device(device_map[key])
+        for unit in named[key]:
+            if unit in chosen and chosen[unit][1] == len(named[key]) and chosen[unit][2] != device:
+                raise InputError(f"device_map: {chosen[unit][0]!r} and {key!r} put {unit} on different devices")
+            chosen[unit] = key, len(named[key]), device
+    if missing := [unit for unit in units(spec) if unit not in chosen]:
+        more = f" and {len(missing) - 3} more" * (len(missing) > 3)
+        raise InputError(f'device_map has no device for {", ".join(missing[:3])}{more}; the key "" takes all the rest')
+    return {unit: chosen[unit][2] for unit in units(spec)}
+
+
+def _named(spec: ModelSpec, key: str) -> list[str]:
+    name = re.sub(r"^(model|backbone|transformer)\.", "", str(key))
+    if not name:
+        return units(spec)
+    if (name := _ALIASES.get(name, name)) in ("embedding", "head"):
+        return [name]
+    if found := re.fullmatch(r"(?:layers|h)(?:\.(\d{1,9})(?:-(\d{1,9}))?)?", name):
+        first, last = int(found[1] or 0), int(found[2] or found[1] or spec.num_layers - 1)
+        if first <= last < spec.num_layers:
+            return [f"layers.{index}" for index in range(first, last + 1)]
+    raise InputError(
+        f"device_map: {key!r} names no part of {spec.name}; there are embedding, head, layers.0 to "
+        f'layers.{spec.num_layers - 1}, ranges such as layers.0-{spec.num_layers - 1}, and "" for all the rest'
+    )

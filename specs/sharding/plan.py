@@ -1,0 +1,122 @@
+"""What each device would hold. A model's units are `embedding`, `layers.0`, `layers.1`, ... and `head`."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pydantic import ByteSize, TypeAdapter
+
+from ..base import DTYPE_BYTES, MAX_SIZE, linear_size
+from ..cost import dtype_name, estimate
+from ..errors import InputError
+from ..model import ModelSpec, Placement
+from .precision import Quantize, int8_choices
+from .shard import Shard
+from .splits import Split
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One device's bytes. Activations and the runtime come on top."""
+
+    units: list[str]
+    weight_bytes: int
+    cache_bytes: int
+    longest_context: int | None
+    """Tokens in each row. Zero if nothing fits; None if there is no limit, or the memory is not known."""
+
+
+def parse_bytes(name: str, size: object) -> int:
+    try:
+        count = int(TypeAdapter(ByteSize).validate_python(size))
+    except (ValueError, OverflowError):
+        count = -1
+    if count < 0 or isinstance(size, bool) or "," in str(size):
+        raise InputError(f"{name} must be a size, such as 80GiB or 500MB, not {size!r}")
+    return count
+
+
+def units(spec: ModelSpec) -> list[str]:
+    """In the order that they run. A tied head is part of the embedding, whose matrix it uses."""
+    return ["embedding", *(f"layers.{index}" for index in range(spec.num_layers)), *["head"] * (not spec.head.tied)]
+
+
+def weight_bytes(spec: ModelSpec, shard: Shard, dtype: object, quantize: Quantize = None) -> dict[str, int]:
+    """What one rank holds of each unit's parameters."""
+    itemsize, width, head = DTYPE_BYTES[dtype_name(dtype)], spec.hidden_size, spec.head
+    int8, norm = int8_choices(spec, quantize), spec.norm.parameters(width)
+
+    def saved(split: Split, quantised: bool) -> int:
+        parts = shard.parts(split)
+        total = itemsize * sum(part.elsewhere for name, part in parts.items() if not name.endswith(".scale"))
+        for name in (name for name, linear in split.maps.items() if quantised and not linear.precise):
+            *rows, inputs = parts[f"{name}.weight"].shape
+            total += math.prod(rows) * (inputs * (itemsize - 1) - 4)  # a float32 scale for each row
+        return total
+
+    counts: Counter[str] = Counter()  # of the whole model's parameters
+    savings: Counter[str] = Counter()
+    by_block = {name: saved(shard.split(b, width), int8[f"blocks.{name}"]) for name, b in spec.blocks.items()}
+    for placed in spec.placements:
+        counts[f"layers.{placed.layer}"] += placed.block.parameters(width) + norm
+        savings[f"layers.{placed.layer}"] += by_block[placed.name]
+    if spec.extra_positions_layer is not None:
+        counts[f"layers.{spec.extra_positions_layer}"] += (spec.learned_positions or 0) * width
+    if not head.tied:
+        projection = linear_size(width, width, bias=True) if head.projection else 0
+        counts["head"] = spec.norm.final * norm + projection + linear_size(width, head.num_labels or spec.vocab_size)
+    counts["embedding"] = estimate(spec).parameters - counts.total()
+    for name, linear in shard.ends(spec).maps.items():
+        unit = "head" if name.startswith("head.") and not head.tied else "embedding"
+        savings[unit] += saved(Split({name: linear}), int8["head" if name.startswith("head.") else "embedding"])
+    return {unit: counts[unit] * itemsize - savings[unit] for unit in units(spec)}
+
+
+def cache_bytes(
+    spec: ModelSpec, shard: Shard, placements: Iterable[Placement], context: int, batch_size: int, dtype: object
+) -> int:
+    weights, total = dtype_name(dtype), 0
+    for name, count in Counter(placed.name for placed in placements).items():
+        for state in shard.state(spec.blocks[name], spec.hidden_size, context).values():
+            total += count * batch_size * math.prod(state.shape) * DTYPE_BYTES[state.dtype_name(weights)]
+    return total
+
+
+def holding(
+    spec: ModelSpec, shard: Shard, weights: dict[str, int], memory: int | None, context: int, rows: int, dtype: object
+) -> Holding:
+    """A device of `memory` bytes with the units in `weights`, and their cache."""
+    placements = [placed for placed in spec.placements if f"layers.{placed.layer}" in weights]
+    total, longest = sum(weights.values()), None
+
+    def cache(length: int) -> int:
+        return cache_bytes(spec, shard, placements, length, rows, dtype)
+
+    if memory is not None:
+        longest = bisect_right(range(1, MAX_SIZE**2), memory - total, key=cache)
+        longest = min(longest, spec.learned_positions or longest)
+    return Holding(list(weights), total, cache(context), None if longest == MAX_SIZE**2 - 1 else longest)
+
+
+def fill(weights: dict[str, int], rooms: Sequence[float]) -> list[dict[str, int]] | None:
+    """The units of each device, filled in order; None if they don't fit."""
+    held: list[dict[str, int]] = [{} for _ in rooms]
+    device = used = 0
+    for unit, size in weights.items():
+        while used + size > rooms[device]:
+            device, used = device + 1, 0
+            if device == len(rooms):
+                return None
+        held[device][unit], used = size, used + size
+    return held
+
+
+def balance(weights: dict[str, int], rooms: Sequence[float]) -> list[dict[str, int]]:
+    """Consecutive units for each device, such that the fullest uses the least share of its room, fitting or not."""
+    low, high = 0.0, 2 * sum(weights.values()) / max(*rooms, 1)
+    for _ in range(60):
+        share = (low + high) / 2
+        low, high = (low, share) if fill(weights, [share * room for room in rooms]) else (share, high)
+    return fill(weights, [high * room for room in rooms]) or [weights]

@@ -1,0 +1,157 @@
+"""One rank's share of a model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..block import BlockSpec, StateSpec
+from ..cost import require_count
+from ..errors import InputError
+from ..model import ModelSpec
+from .splits import SPLITS, Axis, Map, Run, Split
+
+MAX_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank holds of a tensor: along each axis these ranges, end to end."""
+
+    whole: tuple[int, ...]
+    ranges: tuple[tuple[range, ...], ...]
+    zero: bool = False
+    """It is a bias that another rank adds, so this one holds zeros."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, axis)) for axis in self.ranges)
+
+    @property
+    def elsewhere(self) -> int:
+        """The elements that this rank does not hold."""
+        return math.prod(self.whole) - math.prod(self.shape)
+
+    def overlaps(self, axis: int, wanted: range) -> Iterator[tuple[slice, slice]]:
+        """The held stretches of `wanted`, each as a slice of `wanted` and as a slice of this rank's tensor."""
+        start = 0
+        for held in self.ranges[axis]:
+            low, high = max(held.start, wanted.start), min(held.stop, wanted.stop)
+            if low < high:
+                shift = start - held.start
+                yield slice(low - wanted.start, high - wanted.start), slice(low + shift, high + shift)
+            start += len(held)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank in a mesh of `expert_parallel` rows of `tensor_parallel` neighbours. The default is a whole model."""
+
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        require_count("tensor_parallel", self.tensor_parallel)
+        require_count("expert_parallel", self.expert_parallel)
+        if self.ranks > MAX_RANKS:
+            raise InputError(f"a model is split over at most {MAX_RANKS:,} ranks, not {self.ranks:,}")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.expert_parallel
+
+    def place(self, by: str) -> tuple[int, int]:
+        """This rank's index along one axis of the mesh, and that axis's length."""
+        row, column = divmod(self.rank, self.tensor_parallel)
+        return (column, self.tensor_parallel) if by == "tensor_parallel" else (row, self.expert_parallel)
+
+    def split(self, block: BlockSpec, width: int) -> Split:
+        return SPLITS[block.kind](block, width, self.tensor_parallel) if block.kind in SPLITS else Split()
+
+    def ends(self, spec: ModelSpec) -> Split:
+        """The split of what stands outside the layers."""
+        width, head, tokens = spec.hidden_size, spec.head, [Run("vocab_size", spec.vocab_size, overlap="if_uneven")]
+        maps = {"embedding": Map(width, tokens)}
+        if head.projection:
+            maps["head.projection"] = Map(width, width, bias=True)
+        if not head.tied and head.num_labels is None:
+            maps["head.out"] = Map(width, tokens)
+        if spec.spout:
+            shares = [run for placed in spec.placements for run in self.spout(placed.block, width)]
+            maps["spout.out"] = Map(spec.spout.size, shares, precise=True)
+        return Split(maps)
+
+    def spout(self, block: BlockSpec, width: int) -> Sequence[Run]:
+        return self.split(block, width).spout or [Run("the spout", 1, block.spout_size(width), "if_fewer")]
+
+    def part(self, axes: Sequence[Axis], zero: bool = False) -> Part:
+        whole, ranges = [], []
+        for axis in axes:
+            length, held = 0, []
+            for run in [Run("", 1, axis, "if_fewer")] if isinstance(axis, int) else axis:
+                own = run.held(*self.place(run.by))
+                held.append(range(length + own.start, length + own.stop))
+                length += run.count * run.size
+            whole.append(length)
+            ranges.append(tuple(held))
+        return Part(tuple(whole), tuple(ranges), zero)
+
+    def parts(self, split: Split) -> dict[str, Part]:
+        """By the tensors' names. Each map has a `scale` here, whether or not it is quantised."""
+        parts = {name: self.part(axes) for name, axes in split.tensors.items()}
+        for name, linear in split.maps.items():
+            parts |= {f"{name}.weight": self.part(linear.axes), f"{name}.scale": self.part(linear.axes[:-1])}
+            if linear.bias:
+                added_elsewhere = not isinstance(linear.inputs, int) and self.rank % self.tensor_parallel > 0
+                parts[f"{name}.bias"] = self.part(linear.axes[:-1], added_elsewhere)
+        return parts
+
+    def splits(self, spec: ModelSpec) -> dict[str, Split]:
+        """Every split of the model, by the prefix of its names. A whole model has none."""
+        if self.ranks == 1:
+            return {}
+        blocks = {f"layers.{p.layer}.{p.slot}.block.": self.split(p.block, spec.hidden_size) for p in spec.placements}
+        return {"": self.ends(spec)} | blocks
+
+    def tensors(self, spec: ModelSpec) -> dict[str, Part]:
+        """The parts of the model's tensors, by their names in its state dict."""
+        splits = self.splits(spec).items()
+        return {prefix + name: part for prefix, split in splits for name, part in self.parts(split).items()}
+
+    def state(self, block: BlockSpec, width: int, max_length: int) -> Mapping[str, StateSpec]:
+        if self.ranks == 1:
+            return block.state(width, max_length)
+        states = dict(block.state(width, max_length))
+        for name, (axis, runs) in self.split(block, width).state.items():
+            shape = states[name].shape
+            states[name] = replace(states[name], shape=(*shape[:axis], *self.part([runs]).shape, *shape[axis + 1 :]))
+        return states
+
+    def problem(self, spec: ModelSpec) -> str | None:
+        """Why the model cannot be split this way, if it cannot."""
+        routed = False
+        for name, block in {placed.name: placed.block for placed in spec.placements}.items():
+            if block.kind not in SPLITS and self.tensor_parallel > 1:
+                return f"blocks.{name} is of kind {block.kind}, for which no split is registered"
+            for run in self.split(block, spec.hidden_size).runs():
+                routed |= run.by == "expert_parallel"
+                if not run.divides(ranks := self.place(run.by)[1]):
+                    return f"blocks.{name} has {run.name} = {run.count}, which does not divide over {ranks} ranks"
+        return "it has no experts to split" if self.expert_parallel > 1 and not routed else None
+
+    def check(self, spec: ModelSpec) -> None:
+        if (problem := self.problem(spec)) is None:
+            return
+        advice = []
+        for by in ("tensor_parallel", "expert_parallel"):
+            if sizes := [str(n) for n in range(2, 65) if not Shard(**{by: n}).problem(spec)]:
+                advice.append(f"{by} of {', '.join(sizes)}")
+        advice.append("a device_map, which keeps layers whole")
+        raise InputError(f"{spec.name} cannot have {self}: {problem}. What would work: {'; '.join(advice)}")
+
+    def __str__(self) -> str:
+        sizes = {"tensor_parallel": self.tensor_parallel, "expert_parallel": self.expert_parallel}
+        return " and ".join(f"{name}={size}" for name, size in sizes.items() if size > 1) or "one rank"
+
+
+WHOLE = Shard()

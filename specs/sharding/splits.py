@@ -1,0 +1,194 @@
+"""How each kind of block splits over ranks. The plan, the modules, the cache and the checkpoint reader all read this."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
+
+from ..kinds import AttentionSpec, GatedDeltaSpec, Mamba2Spec, MambaSpec, MoESpec, ShortConvSpec, SwitchSpec
+from ..kinds.feed_forward import FeedForwardSpec
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stretch of an axis: `count` units of `size` entries, which are dealt to the ranks in order."""
+
+    name: str
+    """What messages call the count."""
+    count: int
+    size: int = 1
+    overlap: Literal["never", "if_fewer", "if_uneven"] = "never"
+    """Ranks may hold the same units: neighbours, if there are fewer units than ranks; or the last, if some are over."""
+    by: Literal["tensor_parallel", "expert_parallel"] = "tensor_parallel"
+
+    def divides(self, ranks: int) -> bool:
+        few = self.overlap == "if_fewer" and ranks % self.count == 0
+        return few or self.count % ranks == 0 or self.overlap == "if_uneven"
+
+    def each(self, ranks: int) -> int:
+        """The units of one rank."""
+        return -(-self.count // ranks)
+
+    def held(self, rank: int, ranks: int) -> range:
+        each = self.each(ranks)
+        first = min(rank * each, self.count - each) if self.overlap == "if_uneven" else rank * self.count // ranks
+        return range(first * self.size, (first + each) * self.size)
+
+
+Axis = int | Sequence[Run]
+"""A length that every rank holds whole, or the runs that make up the axis."""
+
+
+@dataclass(frozen=True)
+class Map:
+    """A `Linear`. If its inputs are split it yields partial sums, which the ranks add up, its bias counted once."""
+
+    inputs: Axis
+    outputs: Axis
+    bias: bool = False
+    experts: Axis | None = None
+    precise: bool = False
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*(() if self.experts is None else (self.experts,)), self.outputs, self.inputs)
+
+
+@dataclass(frozen=True)
+class Split:
+    """One block's split, by the names in its module. Every rank holds the whole of whatever is not listed."""
+
+    maps: Mapping[str, Map] = field(default_factory=dict)
+    tensors: Mapping[str, Sequence[Axis]] = field(default_factory=dict)
+    state: Mapping[str, tuple[int, Sequence[Run]]] = field(default_factory=dict)
+    """The axis that is split, not counting that of the rows, and its runs."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of the spec that differ in one rank's module."""
+    spout: Sequence[Run] = ()
+    norms: Mapping[str, int] = field(default_factory=dict)
+    """RMS norms over split channels, each with its number of groups in the whole block."""
+    experts_summed_before: str | None = None
+    """The map, or `Identity`, whose input the ranks add up, in place of each expert's output."""
+
+    def runs(self) -> Iterator[Run]:
+        shapes = [*(linear.axes for linear in self.maps.values()), *self.tensors.values()]
+        return (run for shape in shapes for axis in shape if not isinstance(axis, int) for run in axis)
+
+
+Rule = Callable[[Any, int, int], Split]
+SPLITS: dict[str, Rule] = {}
+
+_R = TypeVar("_R", bound=Rule)
+
+
+def register_split(*kinds: str) -> Callable[[_R], _R]:
+    """Make `rule(block, width, ranks)` the split of these kinds, where `ranks` is the degree of tensor parallelism."""
+
+    def decorate(rule: _R) -> _R:
+        SPLITS.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return decorate
+
+
+@register_split("attention")
+def _attention(block: AttentionSpec, width: int, ranks: int) -> Split:
+    size = block.head_size(width)
+    heads, kv = Run("num_heads", block.num_heads, size), Run("num_kv_heads", block.kv_heads, size, "if_fewer")
+    queries = replace(heads, size=size * (1 + block.output_gate))
+    return Split(
+        maps={"qkv": Map(width, [queries, kv, kv], block.bias), "out": Map([heads], width, block.has_out_bias)},
+        state=dict.fromkeys(("keys", "values"), (0, [replace(kv, size=1)])),
+        fields={"num_heads": heads.each(ranks), "num_kv_heads": kv.each(ranks), "head_dim": size},
+        spout=[kv, kv],
+    )
+
+
+def _convolution(taps: int, channels: Sequence[Run], bias: bool) -> dict[str, Sequence[Axis]]:
+    return {"conv_weight": (taps, channels)} | ({"conv_bias": (channels,)} if bias else {})
+
+
+@register_split("mamba")
+def _mamba(block: MambaSpec, width: int, ranks: int) -> Split:
+    inner, rank = [Run("expand * hidden_size", block.expand * width)], block.rank(width)
+    return Split(
+        maps={
+            "in_proj": Map(width, inner * 2, block.bias),
+            "x_proj": Map(inner, rank + 2 * block.state_size),  # summed, so the inner norms see whole vectors
+            "dt_proj": Map(rank, inner),
+            "out_proj": Map(inner, width, block.bias),
+        },
+        tensors=_convolution(block.conv_size, inner, block.conv_bias)
+        | {"dt_bias": (inner,), "A_log": (block.state_size, inner), "D": (inner,)},
+        state={"conv": (1, inner), "ssm": (1, inner)},
+    )
+
+
+@register_split("mamba2")
+def _mamba2(block: Mamba2Spec, width: int, ranks: int) -> Split:
+    heads, groups = Run("num_heads", block.num_heads), Run("num_groups", block.num_groups, block.state_size, "if_fewer")
+    inner = replace(heads, size=block.head_size(width))
+    mixed = [inner, groups, groups]
+    return Split(
+        maps={"in_proj": Map(width, [inner, *mixed, heads], block.bias), "out_proj": Map([inner], width, block.bias)},
+        tensors=_convolution(block.conv_size, mixed, block.conv_bias)
+        | dict.fromkeys(("dt_bias", "A_log", "D"), ([heads],))
+        | {"norm.weight": ([inner],)},
+        state={"conv": (1, mixed), "ssm": (0, [heads])},
+        fields={"num_heads": heads.each(ranks), "num_groups": groups.each(ranks), "head_dim": inner.size},
+        norms={"norm": block.num_groups if block.grouped_norm else 1},
+    )
+
+
+@register_split("gated_delta")
+def _gated_delta(block: GatedDeltaSpec, width: int, ranks: int) -> Split:
+    heads, keys = Run("num_heads", block.num_heads), Run("num_key_heads", block.key_heads, block.head_dim)
+    values = replace(heads, size=block.value_size)
+    vectors = replace(keys, size=(block.conv_channels + block.channels) // block.key_heads)
+    return Split(
+        maps={"in_proj": Map(width, [vectors, replace(heads, size=2)]), "out_proj": Map([values], width)},
+        tensors=_convolution(block.conv_size, [keys, keys, values], False)
+        | dict.fromkeys(("dt_bias", "A_log"), ([heads],)),
+        state={"conv": (1, [keys, keys, values]), "memory": (0, [heads])},
+        fields={"num_heads": heads.each(ranks), "num_key_heads": keys.each(ranks)},
+    )
+
+
+@register_split("short_conv")
+def _short_conv(block: ShortConvSpec, width: int, ranks: int) -> Split:
+    channels = [Run("hidden_size", width)]
+    return Split(
+        maps={"in_proj": Map(width, channels * 3, block.bias), "out_proj": Map(channels, width, block.bias)},
+        tensors=_convolution(block.conv_size, channels, block.bias),
+        state={"conv": (1, channels)},
+    )
+
+
+def _feed_forward(block: FeedForwardSpec, width: int, name: str, count: int | None = None) -> dict[str, Map]:
+    inner = [Run(name, block.intermediate_size)]
+    experts = None if count is None else [Run("num_experts", count, by="expert_parallel")]
+    return {
+        "up": Map(width, inner * (1 + block.gated), block.bias, experts),
+        "down": Map(inner, width, block.bias, experts),
+    }
+
+
+@register_split("mlp", "ext")
+def _mlp(block: FeedForwardSpec, width: int, ranks: int) -> Split:
+    return Split(_feed_forward(block, width, "intermediate_size"))
+
+
+@register_split("moe")
+def _moe(block: MoESpec, width: int, ranks: int) -> Split:
+    maps = _feed_forward(block, block.expert_width(width), "intermediate_size", block.num_experts)
+    if shared := block.shared_expert:
+        maps |= {f"shared.{name}": linear for name, linear in _feed_forward(shared, width, "shared_size").items()}
+    if latent := block.latent_size:
+        maps["to_latent"] = Map(width, latent, block.shared_bias)
+        maps["from_latent"] = Map(latent, width, block.shared_bias)
+    return Split(maps, experts_summed_before="from_latent")  # by then a token's experts are one vector
+
+
+@register_split("switch")
+def _switch(block: SwitchSpec, width: int, ranks: int) -> Split:
+    bypass = {"bypass": Map(width, width)} if block.soft_bypass else {}
+    return Split(_feed_forward(block, width, "intermediate_size", block.num_experts) | bypass)
