@@ -19,7 +19,7 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
 
     The engine has generated from `ids` before. Prefill is called from Python here even where it would be replayed.
     """
-    runner, device = engine.runner, engine.model.device
+    runner, devices = engine.runner, set(engine.model.device_map.values())
     pieces: list[tuple[str, Callable[[], Any]]] = []
 
     def summed(timings: list[tuple[str, float]], passes: int) -> dict[str, float]:
@@ -29,7 +29,7 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
         return dict(totals)
 
     def time_it(label: str, work: Callable[[], None]) -> None:
-        timings.append((label, seconds(work, device)))
+        timings.append((label, seconds(work, *devices)))
 
     def keep_it(label: str, work: Callable[[], None]) -> None:
         if capture is Recording:
@@ -48,5 +48,5 @@ def breakdown(engine: Engine, ids: Tensor) -> dict[str, dict[str, float]]:
         runner.step(batch)
         engine.compiler.watcher, runner.capture = None, capture
         blocks = pieces[1:]  # the first piece moves the rows on; without it the others repeat one step
-        steps = [(label, seconds(work, device)) for _ in range(_REPEATS) for label, work in blocks]
+        steps = [(label, seconds(work, *devices)) for _ in range(_REPEATS) for label, work in blocks]
     return {"prefill": summed(timings, _REPEATS), "decode": summed(steps, _REPEATS)}

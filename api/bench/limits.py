@@ -13,6 +13,7 @@ from blockloom.blocks.linear import empty_weight
 from blockloom.graphs.devices import tensor_bytes
 from blockloom.graphs.model import Model
 from blockloom.specs import estimate
+from blockloom.specs.sharding.plan import cache_bytes
 
 _STREAMED_BYTES = 2**30  # well beyond any cache
 
@@ -25,11 +26,12 @@ class Limits:
     matmul_rate: float  # operations a second, in the fastest arithmetic that the weights' dtype allows
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
+def seconds(work: Callable[[], object], *devices: torch.device) -> float:
     start = time.perf_counter()
     work()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    for device in devices:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
     return time.perf_counter() - start
 
 
@@ -69,20 +71,21 @@ def _register_rate(paired: bool) -> float:
 
 def decode_bytes(model: Model, rows: int, context: int) -> float:
     """What one decode step must read: its weights, with experts chosen evenly at random, and the cache."""
-    spec = model.spec
+    spec, shard = model.spec, model.shard
 
     total: float = tensor_bytes(model.head) + spec.head.tied * tensor_bytes(model.embedding)
     for placed, residual in zip(spec.placements, model.residuals, strict=True):
         total += tensor_bytes(residual.norm) + tensor_bytes(residual.block)
         for stack in (m for m in residual.modules() if isinstance(m, Linear) and m.weight.ndim == 3):
-            idle = (1 - getattr(placed.block, "experts_per_token", 1) / len(stack.weight)) ** rows
+            idle = (
+                1 - getattr(placed.block, "experts_per_token", 1) / (len(stack.weight) * shard.expert_parallel)
+            ) ** rows
             total -= idle * tensor_bytes(stack)
-    cost = estimate(spec, context, rows, model.dtype)
-    return total + cost.kv_cache_bytes + cost.state_bytes
+    return total + cache_bytes(spec, shard, spec.placements, context, rows, model.dtype)
 
 
 def prefill_flops(model: Model, rows: int, length: int) -> float:
-    """The operations up to the first token. Only the last token of a row needs logits."""
+    """A rank's even share of the operations up to the first token. Only the last token of a row needs logits."""
     spec = model.spec
     average = estimate(spec, (length + 1) // 2).flops_per_token
-    return rows * (length * average - (length - 1) * 2 * spec.hidden_size * spec.vocab_size)
+    return rows * (length * average - (length - 1) * 2 * spec.hidden_size * spec.vocab_size) / model.shard.ranks

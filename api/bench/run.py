@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -18,6 +19,8 @@ from blockloom.blocks.cpu.target import CPU_NAME
 from blockloom.compile.engine import Engine
 from blockloom.compile.quantize import Quantize
 from blockloom.compile.regions import Progress, check_backend
+from blockloom.compile.sharding.layout import Layout
+from blockloom.compile.sharding.spreading import DeviceMap, MaxMemory
 from blockloom.graphs.devices import Device, Dtype, resolve_device, tensor_bytes
 from blockloom.graphs.model import Model
 from blockloom.models import obtain
@@ -52,23 +55,35 @@ def benchmark(
     breakdown: bool = False,
     peer_python: str | None = None,
     progress: Progress = lambda message: None,
+    tensor_parallel: int = 1,
+    expert_parallel: int = 1,
+    device_map: DeviceMap | None = None,
+    max_memory: MaxMemory | None = None,
 ) -> Report:
     """Time prefill and decode for each batch size and prompt length. A spec gets random weights, in bfloat16.
 
     `against` names peers, which get the same weights. `peer_python` is the interpreter that runs them.
+    Of a model that is split over ranks, the report gives this rank's memory and limits.
     """
     against = [against] if isinstance(against, str) else list(dict.fromkeys(against))
     for name in against:
         check_peer(name, peer_python)
     if not all(isinstance(sizes, Sequence) and sizes for sizes in (batch_sizes, contexts)):
         raise InputError("batch_sizes and contexts must each be a list of at least one size")
-    if isinstance(source, Model) and (dtype or device is not None or overrides):
-        raise InputError("dtype, device and overrides apply to a spec or a checkpoint, not to a built model")
+    several: dict[str, Any] = {"device_map": device_map, "max_memory": max_memory}
+    several |= {"tensor_parallel": tensor_parallel, "expert_parallel": expert_parallel}
+    layout = Layout(device, **several)
+    if against and (source.shard.ranks if isinstance(source, Model) else layout.ranks) > 1:
+        raise InputError("peers run in one process: time them without tensor_parallel and expert_parallel")
+    if isinstance(source, Model) and (dtype or overrides or layout != Layout()):
+        raise InputError("dtype, device, overrides and layouts apply to a spec or a checkpoint, not to a built model")
     for name, values in (("batch size", batch_sizes), ("context", contexts), ("repeats", [repeats])):
         for value in values:
             require_count(name, value)
     require_count("new_tokens", new_tokens, minimum=2)
-    place = source.device if isinstance(source, Model) else resolve_device(device)
+    place = source.device if isinstance(source, Model) else resolve_device(layout.device)
+    if device_map is not None:  # the first accelerator stands for all, as the layers run in turn
+        place = torch.accelerator.current_accelerator(check_available=True) or place
     check_backend(backend, place)
     rows, length = max(batch_sizes), max(contexts) + max(new_tokens, 3)
 
@@ -76,7 +91,12 @@ def benchmark(
         progress("Making the model")
         # Peers convert from the unquantised weights. With none, those need never exist.
         early = None if against else quantize
-        model = source if isinstance(source, Model) else obtain(source, overrides, dtype, place, early, "bfloat16")
+        model = (
+            source
+            if isinstance(source, Model)
+            else obtain(source, overrides, dtype, device, early, "bfloat16", **several)
+        )
+        place = model.device
         started = time.perf_counter()
         engine = Engine(model, rows, length, backend, quantize, progress=progress)
         ours, generator = Ours(engine), torch.Generator().manual_seed(0)
@@ -113,9 +133,10 @@ def benchmark(
 
     kept = {weight.data_ptr() for weight in engine.model.parameters()}
     peers_copy = sum(w.nbytes for w in model.parameters() if w.data_ptr() not in kept) * (model is not source)
+    machine = torch.cuda.get_device_name(place) if place.type == "cuda" else f"{platform.machine()} {CPU_NAME}"
     return Report(
         model=model.spec.name,
-        machine=torch.cuda.get_device_name(place) if place.type == "cuda" else f"{platform.machine()} {CPU_NAME}",
+        machine=machine if model.shard.ranks == 1 else f"{machine}, rank {model.shard.rank} of {model.shard}",
         threads=torch.get_num_threads(),
         compiled=backend != "eager",
         compile_seconds=engine.compiler.seconds,

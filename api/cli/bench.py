@@ -9,7 +9,8 @@ from blockloom.specs import load_spec
 from blockloom.specs.errors import InputError
 
 from . import options
-from .output import note, plain, print_json, print_table, progress, size
+from .options import is_first_rank, note, progress
+from .output import plain, print_json, print_table, size
 
 if TYPE_CHECKING:
     from blockloom.bench import Report
@@ -28,6 +29,10 @@ def bench(
     peer_python: Annotated[str | None, Option(help="The Python that runs the peers; this one by default.")] = None,
     dtype: options.Dtype = None,
     device: options.Device = "cpu",
+    tensor_parallel: options.TensorParallel = 1,
+    expert_parallel: options.ExpertParallel = 1,
+    device_map: options.DeviceMap = None,
+    max_memory: options.MaxMemory = None,
     backend: options.Backend = None,
     quantize: options.Quantise = None,
     threads: options.Threads = None,
@@ -41,6 +46,7 @@ def bench(
             raise InputError(f"{path}: cannot write a file there")
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"{plot}: a plot is a .png, .svg or .pdf file")
+    where = options.placement(device, tensor_parallel, expert_parallel, device_map, max_memory)
     backend = options.set_up(backend, device, threads)
 
     from blockloom.bench import benchmark
@@ -57,14 +63,16 @@ def bench(
             new_tokens,
             repeats,
             dtype=dtype,
-            device=device,
             backend=backend,
             quantize=options.quantization(quantize),
             overrides=options.overrides(sets),
             breakdown=breakdown,
             peer_python=peer_python,
             progress=say,
+            **where,
         )
+    if not is_first_rank():
+        return
     for reason in report.skipped:
         note(f"Left out: {reason}")
     if as_json:

@@ -15,7 +15,8 @@ from blockloom.specs.errors import InputError
 from blockloom.specs.loading import is_checkpoint, parse_yaml
 
 from . import options
-from .output import note, plain, print_json, print_table, progress
+from .options import is_first_rank, note, progress
+from .output import plain, print_json, print_table
 
 
 def generate(
@@ -41,6 +42,10 @@ def generate(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
     dtype: options.Dtype = None,
     device: options.Device = "cpu",
+    tensor_parallel: options.TensorParallel = 1,
+    expert_parallel: options.ExpertParallel = 1,
+    device_map: options.DeviceMap = None,
+    max_memory: options.MaxMemory = None,
     backend: options.Backend = None,
     quantize: options.Quantise = None,
     threads: options.Threads = None,
@@ -51,19 +56,23 @@ def generate(
     if sum(given is not None for given in (text, prompt, ids)) > 1:
         raise InputError("give one prompt: as an argument, with --prompt or with --ids")
     text = prompt if text is None else text
-    text = _read_stdin() if text == "-" else "" if text is None and prefix is not None else text
+    piped = text == "-"
+    text = _read_stdin() if piped and is_first_rank() else "" if text is None and prefix is not None else text
     if fill_masks and text is None:
         raise InputError("--fill-masks needs a text")
     vector = parse_yaml(spout.read_bytes(), str(spout)) if spout else None
     load_spec(source)  # a bad source fails here, before torch is imported
+    where = options.placement(device, tensor_parallel, expert_parallel, device_map, max_memory)
     backend = options.set_up(backend, device, threads)
 
     from blockloom.compile.engine import Engine
     from blockloom.compile.prompts import encode, own_tokenizer
+    from blockloom.compile.sharding.collectives import text_of_first
     from blockloom.graphs.tokenizers import load_tokenizer
     from blockloom.models import obtain
 
-    model = obtain(source, options.overrides(sets), dtype, device, options.quantization(quantize))
+    model = obtain(source, options.overrides(sets), dtype, quantize=options.quantization(quantize), **where)
+    text = text_of_first(text or "", model.device) if piped else text
     if not is_checkpoint(source):
         note(f"{model.spec.name} is a spec with no trained weights, so its output is noise.")
     reader = load_tokenizer(tokenizer) if tokenizer else None if text is None else own_tokenizer(model)
@@ -85,6 +94,9 @@ def generate(
             )
         pieces = itertools.chain(list(itertools.islice(pieces, 2)), pieces)  # by the second, all is compiled
 
+    if not is_first_rank():
+        list(pieces)  # it takes every step with the others
+        return
     if as_json:
         new = {"tokens": [int(step) for step in pieces]} if text is None else {"text": "".join(pieces)}
         print_json({"model": model.spec.name, "backend": backend, "prompt_tokens": len(tokens)} | new)
@@ -109,6 +121,10 @@ def verify(
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     device: options.Device = "cpu",
+    tensor_parallel: options.TensorParallel = 1,
+    expert_parallel: options.ExpertParallel = 1,
+    device_map: options.DeviceMap = None,
+    max_memory: options.MaxMemory = None,
     backend: options.Backend = None,
     quantize: options.Quantise = None,
     threads: options.Threads = None,
@@ -117,15 +133,18 @@ def verify(
 ) -> None:
     """Check the compiled engine against the plain reference. The exit status is 1 if they differ."""
     load_spec(source)
+    where = options.placement(device, tensor_parallel, expert_parallel, device_map, max_memory)
     backend = options.set_up(backend, device, threads)
 
     from blockloom import verification
     from blockloom.models import obtain
 
-    model = obtain(source, options.overrides(sets), dtype, device, options.quantization(quantize), seed=seed)
+    model = obtain(source, options.overrides(sets), dtype, quantize=options.quantization(quantize), seed=seed, **where)
     with progress() as say:
         checks = verification.verify(model, length, batch_size, backend, seed, say)
     passed = all(check.passed for check in checks)
+    if not is_first_rank():
+        return  # or torchrun might end rank 0 before it has reported
     if as_json:
         print_json(
             {"model": model.spec.name, "backend": backend, "passed": passed, "checks": [asdict(c) for c in checks]}

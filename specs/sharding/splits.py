@@ -1,4 +1,4 @@
-"""How each kind of block splits over ranks. The plan, the modules, the cache and the checkpoint reader all read this."""
+"""How each kind of block splits over ranks: one table for the plan, the modules, the cache and the reader."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
