@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from pydantic import ValidationError
+
 from blockloom.specs import BlockSpec, ModelSpec, estimate
 from blockloom.specs.block import spec_class
 from blockloom.specs.errors import BlockloomError, SpecError
@@ -41,8 +43,8 @@ def _block_digest(block: BlockSpec) -> str:
 
 def design_of(spec: ModelSpec) -> str:
     """The same for specs that build the same model, whatever their names, rules and unused blocks."""
-    blocks = {name: _block_digest(block) for name, block in spec.blocks.items()}
-    layers = [f"{placed.layer}{blocks[placed.name]}" for placed in spec.placements]
+    blocks = {None: ""} | {name: _block_digest(spec.blocks[name]) for name in spec.uses}
+    layers = " ".join(f"{blocks[layer.mixer_name]}+{blocks[layer.ffn_name]}" for layer in spec.layers)
     return digest([spec.model_dump(mode="json", exclude_defaults=True, exclude={"name", "blocks", "schedule"}), layers])
 
 
@@ -68,7 +70,12 @@ class Sieve:
         self._fields = _fields_of_all_kinds(space)
 
     def spec(self, point: Point) -> ModelSpec:
-        data = pickle.loads(self._base)
+        data = self._data(point)
+        # Saying what is wrong takes longer than finding it, and only the first problem is ever shown.
+        return ModelSpec.model_validate(data) if self.first_problem else parse_spec(data, "candidate")
+
+    def _data(self, point: Point) -> dict[str, Any]:
+        data: dict[str, Any] = pickle.loads(self._base)
         for path in self._paths:
             value = self.space.vary[path].value(point[path])
             assign_path(data, path, deepcopy(value) if isinstance(value, dict | list) else value)
@@ -77,7 +84,7 @@ class Sieve:
             if isinstance(block, dict) and isinstance(block.get("kind"), str):
                 for field in kinds.get(block["kind"], ()):
                     block.pop(field, None)
-        return parse_spec(data, "invalid")
+        return data
 
     def admit(self, point: Point, taken: Container[str]) -> Candidate | None:
         """The point's candidate, unless it is invalid, too large, or among the designs `taken`."""
@@ -89,22 +96,25 @@ class Sieve:
             if spec.head.num_labels and (space.task or space.needs(SPEEDS)):
                 raise SpecError("a classifier predicts no tokens, so it has no quality or speed here")
             self.check(spec)
-        except BlockloomError as error:
-            self.first_problem = self.first_problem or str(error).removeprefix("invalid:").strip()
+        except (BlockloomError, ValidationError) as error:
+            self.first_problem = self.first_problem or str(error).removeprefix("candidate:").strip()
             self.dropped["invalid"] += 1
             return None
-        cost = estimate(spec, load.context, load.batch_size, load.dtype)
-        metrics: dict[str, float] = {
-            "parameters": cost.parameters,
-            "active_parameters": cost.active_parameters,
-            "cache_bytes": cost.kv_cache_bytes + cost.state_bytes,
-        }
-        if not self.meets(metrics):
+        if not self.meets(metrics := self.sizes(spec)):
             return None
         if (design := design_of(spec)) in taken:
             self.dropped["duplicate"] += 1
             return None
         return Candidate(point, spec, design, metrics)
+
+    def sizes(self, spec: ModelSpec) -> dict[str, float]:
+        load = self.space.workload
+        cost = estimate(spec, load.context, load.batch_size, load.dtype)
+        return {
+            "parameters": cost.parameters,
+            "active_parameters": cost.active_parameters,
+            "cache_bytes": cost.kv_cache_bytes + cost.state_bytes,
+        }
 
     def meets(self, metrics: Mapping[str, float]) -> bool:
         if broken := self.space.breach(metrics):

@@ -32,11 +32,11 @@ from blockloom.specs.model import parse_spec
 
 from .candidates import brief, design_of, digest
 from .space import Space, Workload
-from .timing import Stopwatch, code_version, machine_name, medians, speeds
+from .timing import Stopwatch, code_version, machine_name, in_turns, speeds
 
 _VERSION = 1  # of the stored measurements
 _FOOTPRINTS = {"prefill": [2**19, 2**23, 2**27], "decode": [2**power for power in range(19, 29)]}
-_ROUNDS = 3
+_ROUNDS = 5
 _PROBE_VOCABULARY = 1024  # a larger head would drown a small block's time
 _PROBE_BYTES, _PROBE_LAYERS = 2**20, 8  # a small block is stacked, up to either of these
 _FEW = 4  # values of a field that are each worth measuring
@@ -99,7 +99,7 @@ class Predictor:
     def measure(self, source: SpecSource) -> dict[str, float]:
         """The same figures from the whole model, compiled."""
         watch = Stopwatch(load_spec(source), self.workload, self.device, self.backend, self.progress)
-        return speeds(self.workload, *medians([watch.prefill], 7), *medians([watch.decode], 15))
+        return speeds(self.workload, *in_turns([watch.prefill], 7), *in_turns([watch.decode], 15))
 
     def _footprint(self, spec: ModelSpec) -> int:
         load = self.workload
@@ -176,7 +176,7 @@ class Predictor:
         for phase, footprints in _FOOTPRINTS.items():
             extras = [max(0, footprint - own) // 4 for footprint in footprints]
             timings = {extra: partial(getattr(watch, phase), ballast[:extra].sum) for extra in extras}
-            times = dict(zip(timings, medians(list(timings.values()), _ROUNDS), strict=True))
+            times = dict(zip(timings, in_turns(list(timings.values()), _ROUNDS), strict=True))
             curves[phase] = [times[extra] for extra in extras]
         return curves
 

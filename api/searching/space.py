@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from blockloom.specs import ModelSpec, load_spec
 from blockloom.specs.base import DtypeName, Flag, Frozen, Index, Positive, Size
 from blockloom.specs.cost import dtype_name
+from blockloom.specs.documents import Document, Place, read_document
 from blockloom.specs.errors import SpecError
-from blockloom.specs.loading import MAX_SPEC_BYTES, parse_yaml
-from blockloom.specs.model import describe
 from blockloom.specs.sources import Source
 from blockloom.training.settings import TaskSettings, TrainingSettings
 from blockloom.training.tasks import BUILT_IN
@@ -28,7 +27,6 @@ MAXIMIZED = (*SPEEDS, "accuracy")
 
 Point = dict[str, Coordinate]
 
-_MAX_VALUES = 100_000  # in a file, once its aliases are expanded
 _UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -156,17 +154,17 @@ def load_space(source: SpaceSource, changes: Mapping[str, Any] | None = None) ->
     """
     if isinstance(source, Space) and not changes:
         return source
-    if isinstance(source, Space):
-        data, origin, folder = {name: getattr(source, name) for name in source.model_fields_set}, "space", Path()
-    elif isinstance(source, Mapping):
-        data, origin, folder = dict(source), "space", Path()
-    elif isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        data, origin, folder = _read(path), str(source), path.parent
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))
+        document, folder = read_document(path), path.parent
+    elif isinstance(source, Space | Mapping):
+        given = {n: getattr(source, n) for n in source.model_fields_set} if isinstance(source, Space) else dict(source)
+        document, folder = Document(given, Place("space"), ["space"]), Path()
     else:
         raise SpecError(f"a space comes from a path or a dict, not a {type(source).__name__}")
-    if "base" not in data and "hidden_size" in data:
-        raise SpecError(f"{origin}: this is a spec; a space names one as its `base`, and says what to `vary`")
+    data, origin = document.data, document.files[0]
+    if not isinstance(data, dict) or "base" not in data:
+        raise SpecError(f"{origin}: a space is a mapping that names a spec as its `base`, and says what to `vary`")
 
     def beside(name: Any) -> Any:
         return str(folder / name) if isinstance(name, str) and os.path.exists(folder / name) else name
@@ -176,21 +174,18 @@ def load_space(source: SpaceSource, changes: Mapping[str, Any] | None = None) ->
     if isinstance(task, dict):
         files = {key: beside(task[key]) for key in ("data", "tokenizer") if task.get(key) not in (None, *BUILT_IN)}
         data["task"] = task | files
-    if isinstance(base := data.get("base"), dict) and "extends" in base:
+    if isinstance(base := data["base"], dict) and "extends" in base:
         base = base | {"extends": beside(base["extends"])}
-    if base is not None:
-        data["base"] = beside(base)
+    data["base"] = beside(base)
     for dotted, value in (changes or {}).items():
         _change(data, dotted, value)
     try:
-        if "base" in data:
-            data["base"] = load_spec(data["base"])
+        data["base"] = load_spec(data["base"])
     except SpecError as error:
-        raise SpecError(f"{origin}: base: {str(error).removeprefix('spec: ')}") from None
-    try:
-        return Space.model_validate(data)
-    except ValidationError as error:
-        raise describe(error, origin) from None
+        if not isinstance(data["base"], dict) or "extends" in data["base"] or not error.problems:
+            raise
+        document.check(problem._replace(file=None, line=None).under("base") for problem in error.problems)
+    return document.validate(Space)
 
 
 def _change(data: dict[str, Any], path: str, value: Any) -> None:
@@ -198,7 +193,7 @@ def _change(data: dict[str, Any], path: str, value: Any) -> None:
     key, _, rest = path.partition(".")
     if not rest:
         data[key] = value
-    elif key == "base" and key in data:
+    elif key == "base":
         data[key] = load_spec(data[key]).replace({rest: value})
     else:
         inner = data.get(key) or {}
@@ -210,22 +205,3 @@ def _change(data: dict[str, Any], path: str, value: Any) -> None:
             data[key][rest] = value
         else:
             _change(data[key], rest, value)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_SPEC_BYTES + 1)
-    except OSError as error:
-        raise SpecError(f"{path}: {error.strerror}") from None
-    if len(content) > MAX_SPEC_BYTES:
-        raise SpecError(f"{path}: a space file is at most {MAX_SPEC_BYTES >> 20} MiB")
-    data = parse_yaml(content, str(path))
-    if not isinstance(data, dict):
-        raise SpecError(f"{path}: a space is a mapping of fields, such as `base` and `vary`")
-    values: list[Any] = [data]
-    for value in values:
-        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if len(values) > _MAX_VALUES:
-            raise SpecError(f"{path}: a space holds at most {_MAX_VALUES:,} values")
-    return data

@@ -75,11 +75,10 @@ class Stopwatch:
         return statistics.median(spans)
 
 
-def medians(timings: Sequence[Callable[[], float]], rounds: int) -> list[float]:
-    """Each timing's median, taken in turns so that a slow spell of the machine falls on all of them."""
-    return [
-        statistics.median(own) for own in zip(*([timing() for timing in timings] for _ in range(rounds)), strict=True)
-    ]
+def in_turns(timings: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """Each timing's lower quartile, since other work only adds time. A slow spell falls on all of them alike."""
+    runs = [[timing() for timing in timings] for _ in range(rounds)]
+    return [sorted(own)[rounds // 4] for own in zip(*runs, strict=True)]
 
 
 def speeds(load: Workload, prefill: float, decode: float) -> dict[str, float]:
