@@ -22,6 +22,18 @@ def position_table(spec: ModelSpec) -> Embedding | None:
     return Embedding(spec.learned_positions, spec.hidden_size, precise=True) if spec.learned_positions else None
 
 
+class Vocabulary(Embedding):
+    """The tokens' embeddings. Called with ids it looks them up, as any embedding module does, so its hooks see that."""
+
+    def forward(self, x: Tensor, choices: Tensor | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
+        if x.is_floating_point():
+            return self.scores(x)
+        return self.lookup(x, dtype or self.quantized_from or self.weight.dtype)
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden)
+
+
 class Residual(nn.Module):
     """One block with its norm and its skip connection, after a table of positions if it `adds_positions`."""
 
@@ -94,6 +106,6 @@ class Head(nn.Module):
             x = self.norm(x)
         return x if self.projection is None else ACTIVATIONS[self.activation](self.projection(x))
 
-    def logits(self, hidden: Tensor, embedding: Embedding) -> Tensor:
-        logits = scaled((embedding if self.out is None else self.out)(hidden), self.logit_scale)
+    def logits(self, hidden: Tensor, embedding: Vocabulary) -> Tensor:
+        logits = scaled((embedding.scores if self.out is None else self.out)(hidden), self.logit_scale)
         return logits if self.logit_bias is None else logits + self.logit_bias

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blockloom.blocks import Context, Embedding, Record, Routing
+from blockloom.blocks import Context, Record, Routing
 from blockloom.blocks.ops import activation_dtype
 from blockloom.specs import GenerationSettings, ModelSpec
 from blockloom.specs.cost import require_count
@@ -20,7 +20,7 @@ from blockloom.specs.sharding.plan import cache_bytes, units
 from . import inputs, losses
 from .cache import Cache
 from .devices import require_memories
-from .layers import Head, Layer, Residual, Spout, position_table, scaled
+from .layers import Head, Layer, Residual, Spout, Vocabulary, position_table, scaled
 from .layout import Packing, context_on, locate
 
 
@@ -53,7 +53,7 @@ class Model(nn.Module):
         self.spec, self.shard = spec, WHOLE
         self.generation = GenerationSettings()
         self.tokenizer_folder: str | None = None
-        self.embedding = Embedding(spec.vocab_size, spec.hidden_size)
+        self.embedding = Vocabulary(spec.vocab_size, spec.hidden_size)
         self.positions = position_table(spec)
         shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
         self.spout = Spout(spec.spout.size, spec.spout.depth, shares) if spec.spout else None
@@ -124,7 +124,7 @@ class Model(nn.Module):
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
         """The first layer's input, from ids [B, T] or embeddings [B, T, W]."""
         dtype = activation_dtype(self.dtype, tokens.device)
-        x = tokens.to(dtype) if tokens.ndim == 3 else self.embedding.lookup(tokens, dtype)
+        x = tokens.to(dtype) if tokens.ndim == 3 else self.embedding(tokens, dtype=dtype)
         x = scaled(x, self.spec.embedding_scale)
         return x if self.positions is None else x + self.positions.lookup(context.positions, dtype)
 

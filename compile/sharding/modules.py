@@ -6,8 +6,9 @@ Whatever depends on the rank is a buffer, so that all ranks compile one graph, w
 import torch
 from torch import Tensor, nn
 
-from blockloom.blocks import Embedding, Linear, Norm
+from blockloom.blocks import Linear, Norm
 from blockloom.blocks.ops import widen
+from blockloom.graphs.layers import Vocabulary
 
 from . import collectives
 
@@ -69,7 +70,7 @@ class LinearPart(Ranked):
             target.copy_((source.to(target.device, torch.float32) / unit.clamp(min=torch.finfo().tiny)).round_())
 
 
-class VocabularyPart(Ranked, Embedding):
+class VocabularyPart(Ranked, Vocabulary):
     """As many rows on every rank. The last ranks' rows overlap where the vocabulary does not divide."""
 
     ranks: int
@@ -81,9 +82,9 @@ class VocabularyPart(Ranked, Embedding):
         rows = super().lookup((ids - (self.position * each).clamp(max=self.entries - each)) * own, dtype)
         return _summed(torch.where(own.unsqueeze(-1), rows, 0), self.ranks)
 
-    def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+    def scores(self, hidden: Tensor) -> Tensor:
         each = len(self.weight)
-        scores = collectives.stacked(super().forward(x), self.ranks).movedim(0, -2).flatten(-2)
+        scores = collectives.stacked(super().scores(hidden), self.ranks).movedim(0, -2).flatten(-2)
         if each * self.ranks == self.entries:
             return scores
         return torch.cat([scores[..., : self.entries - each], scores[..., -each:]], dim=-1)
