@@ -2,6 +2,7 @@
 
 from .block import BLOCK_SPECS, BlockSpec, StateSpec, register_spec
 from .cost import Cost, estimate
+from .documents import load_file
 from .generation import GenerationSettings
 from .loading import load_spec, presets
 from .model import LayerSpec, ModelSpec
@@ -15,6 +16,7 @@ __all__ = [
     "ModelSpec",
     "StateSpec",
     "estimate",
+    "load_file",
     "load_spec",
     "presets",
     "register_spec",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NoReturn, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_LAYERS = 4096
+MAX_BLOCKS = 2 * MAX_LAYERS
 MAX_SIZE = 2**26
 
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_SIZE)]
@@ -12,6 +13,7 @@ Index = Annotated[int, Field(strict=True, ge=0, le=MAX_SIZE)]
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Rate = Annotated[float, Field(strict=True, ge=0, lt=1)]
+Text = Annotated[str, Field(max_length=MAX_SIZE)]  # with a bound, pydantic also refuses lone surrogates
 Flag = Annotated[bool, Field(strict=True)]
 Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "tanh"]
 DtypeName = Literal["float64", "float32", "bfloat16", "float16"]

@@ -1,13 +1,18 @@
 """The torch-free half of the block contract, and the registry of block kinds."""
 
-from collections.abc import Mapping
+import os
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any, ClassVar, Literal, TypeVar
 
 from .base import Frozen
+from .problems import Problem, conflict, refuse, shown, suggest
 
 Slot = Literal["mixer", "ffn"]
+SLOTS: tuple[Slot, ...] = ("mixer", "ffn")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ class BlockSpec(Frozen):
 
     def check(self, width: int) -> None:
         """Raise ValueError if the block has no meaning at this width."""
+        refuse(self.conflicts(width))
+
+    def conflicts(self, width: int) -> Iterator[Problem]:
+        """In place of `check`, to report several problems at once, each with its fields and a fix."""
+        return iter(())
 
     def parameters(self, width: int) -> int:
         raise NotImplementedError
@@ -89,6 +99,12 @@ def register_spec(cls: _S) -> _S:
 
 def _installed() -> EntryPoints:
     """Each entry point's name is a kind, and its value the module that registers it."""
+    return _entry_points(tuple((folder, os.path.getmtime(folder)) for folder in sys.path if os.path.exists(folder)))
+
+
+@lru_cache(maxsize=1)
+def _entry_points(folders: tuple[tuple[str, float], ...]) -> EntryPoints:
+    """A scan takes milliseconds, so it is repeated only once the folders on the path have changed."""
     return entry_points(group="blockloom.blocks")
 
 
@@ -105,7 +121,9 @@ def spec_class(kind: Any) -> type[BlockSpec]:
             except Exception as error:
                 raise ValueError(f"the kind {kind!r} is installed, but {entry.value} failed: {error!r}") from error
     if not isinstance(kind, str) or kind not in BLOCK_SPECS:
-        raise ValueError(f"unknown kind {kind!r}; the kinds are: {', '.join(known_kinds())}")
+        kinds = known_kinds()
+        message = f"unknown kind {shown(kind)}; the kinds are: {', '.join(kinds)}"
+        refuse([conflict("kind", message, suggest(kind, kinds) or "choose one of them")])
     return BLOCK_SPECS[kind]
 
 
@@ -114,5 +132,6 @@ def parse_block(value: Any) -> BlockSpec:
     if isinstance(value, BlockSpec):
         return value
     if not isinstance(value, Mapping) or "kind" not in value:
-        raise ValueError(f"a block is a mapping with a `kind`, one of: {', '.join(known_kinds())}")
+        message = f"a block is a mapping with a `kind`, one of: {', '.join(known_kinds())}"
+        refuse([Problem((), message, "add its `kind`, or check its name if it should change another block")])
     return spec_class(value["kind"]).model_validate(value)

@@ -44,29 +44,31 @@ def estimate(spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: o
     require_count("context", context)
     require_count("batch_size", batch_size)
     weights, width, head = dtype_name(dtype), spec.hidden_size, spec.head
-    blocks = [placed.block for placed in spec.placements]
+    blocks = [(spec.blocks[name], count) for name, count in spec.uses.items()]
 
     position_tables = 1 + (spec.extra_positions_layer is not None)
     tables = (spec.vocab_size + position_tables * (spec.learned_positions or 0)) * width
-    norms = (len(blocks) + spec.norm.final) * spec.norm.parameters(width)
+    norms = (sum(spec.uses.values()) + spec.norm.final) * spec.norm.parameters(width)
     projection = linear_size(width, width, bias=True) if head.projection else 0
     scores = linear_size(width, head.num_labels or spec.vocab_size)
     shared = tables + norms + projection + (0 if head.tied else scores)
     if spec.spout:
-        shared += spec.spout.size * (spec.spout.depth * spec.spout.size + sum(b.spout_size(width) for b in blocks))
+        entries = sum(count * block.spout_size(width) for block, count in blocks)
+        shared += spec.spout.size * (spec.spout.depth * spec.spout.size + entries)
 
     state_bytes = {True: 0, False: 0}
-    for block in blocks:
+    for block, count in blocks:
         for state in block.state(width, context).values():
-            size = batch_size * math.prod(state.shape) * DTYPE_BYTES[state.dtype_name(weights)]
+            size = count * batch_size * math.prod(state.shape) * DTYPE_BYTES[state.dtype_name(weights)]
             state_bytes[state.token_axis is not None] += size
 
-    parameters = shared + sum(block.parameters(width) for block in blocks)
+    parameters = shared + sum(count * block.parameters(width) for block, count in blocks)
+    flops = sum(count * block.flops(width, context) for block, count in blocks)
     return Cost(
         parameters=parameters,
-        active_parameters=shared + sum(block.active_parameters(width) for block in blocks),
+        active_parameters=shared + sum(count * block.active_parameters(width) for block, count in blocks),
         weight_bytes=parameters * DTYPE_BYTES[weights],
         kv_cache_bytes=state_bytes[True],
         state_bytes=state_bytes[False],
-        flops_per_token=2 * (norms + projection + scores) + sum(block.flops(width, context) for block in blocks),
+        flops_per_token=2 * (norms + projection + scores) + flops,
     )

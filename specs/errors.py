@@ -1,5 +1,10 @@
 """The errors that a user can cause."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .problems import Problem
+
 
 class BlockloomError(Exception):
     """Base of every error that bad input can cause. The message names the cause."""
@@ -7,6 +12,9 @@ class BlockloomError(Exception):
 
 class SpecError(BlockloomError, ValueError):
     """A spec, or a config that stands for one, is unreadable or describes no model."""
+
+    problems: tuple["Problem", ...] = ()
+    """From reading or validating: each problem, with its `file`, `line`, `field`, `message` and `fix`."""
 
 
 class CheckpointError(BlockloomError):

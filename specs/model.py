@@ -1,5 +1,6 @@
 """The spec of a whole model."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -9,23 +10,27 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 
 from . import kinds  # importing them registers them
-from .base import MAX_LAYERS, Flag, Frozen, FrozenDict, Positive, Size
+from .base import MAX_BLOCKS, MAX_LAYERS, Flag, Frozen, FrozenDict, Positive, Size, Text
+from .block import SLOTS as SLOTS
 from .block import BlockSpec, Slot, parse_block
+from .drawing import draw
 from .errors import SpecError
+from .explaining import describe as describe
+from .explaining import explain
+from .limits import MAX_DEPTH
 from .options import HeadSpec, NormSpec, SpoutSpec
+from .problems import Conflicts, FieldPath, Problem, clip, listed, printable, refuse, report, shown, suggest
+from .salvage import hidden_conflicts
 from .schedule import Schedule, resolve
 
-SLOTS: tuple[Slot, ...] = ("mixer", "ffn")
-
-# In the words of a YAML file, where pydantic would speak of Python's types.
-_MESSAGES = {
-    "extra_forbidden": "unknown field",
-    "model_type": "Input should be a mapping",
-    "dict_type": "Input should be a mapping",
-    "tuple_type": "Input should be a list",
-}
-
 _Block = Annotated[SerializeAsAny[BlockSpec], BeforeValidator(parse_block)]
+
+
+def _not_too_many(blocks: Any) -> Any:
+    """Before they are validated, which pydantic's own `max_length` is not."""
+    if isinstance(blocks, Mapping) and len(blocks) > MAX_BLOCKS:
+        refuse([Problem((), f"more than {MAX_BLOCKS:,} blocks", "let layers that are alike use one name")])
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,8 @@ class ModelSpec(Frozen):
     """A model: its sizes, its named blocks, and the schedule that places them."""
 
     version: Literal[1] = 1
-    """The version of the spec format."""
-    name: str = "model"
+    """The version of the spec format. Any other is refused."""
+    name: Text = "model"
     """What reports call the model."""
     vocab_size: Size
     """Tokens in the vocabulary."""
@@ -61,8 +66,10 @@ class ModelSpec(Frozen):
     """The width of the residual stream."""
     num_layers: Annotated[int, Field(strict=True, gt=0, le=MAX_LAYERS)]
     """Layers, each with a mixer, a feed-forward block, or both."""
-    blocks: Annotated[dict[str, _Block], AfterValidator(lambda blocks: FrozenDict(blocks))]
-    """Blocks by name."""
+    blocks: Annotated[
+        dict[Text, _Block], BeforeValidator(_not_too_many), AfterValidator(lambda blocks: FrozenDict(blocks))
+    ]
+    """Blocks by name, each with a `kind`. Every layer that uses one has its own weights."""
     schedule: Schedule
     """Where the blocks stand."""
     norm: NormSpec = NormSpec()
@@ -70,9 +77,9 @@ class ModelSpec(Frozen):
     learned_positions: Size | None = None
     """Add a learned table of this many positions to the embedding. No sequence can be longer."""
     prefix_lm: Flag = False
-    """Let every token attend to those whose `token_type_ids` is 1, even when they come later."""
+    """Every token attends to those whose `token_type_ids` is 1, even later ones. Needs attention without a `window`."""
     spout: SpoutSpec | None = None
-    """Accept a steering vector."""
+    """Accept a steering vector. Needs attention."""
     head: HeadSpec = HeadSpec()
     """The output head."""
     embedding_scale: Positive = 1.0
@@ -83,11 +90,22 @@ class ModelSpec(Frozen):
     """The standard deviation of fresh weights."""
 
     @cached_property
+    def _names(self) -> tuple[list[str | None], list[str | None]]:
+        return resolve(self.schedule.mixer, self.num_layers), resolve(self.schedule.ffn, self.num_layers)
+
+    @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
         """The resolved schedule."""
-        mixers, ffns = (resolve(getattr(self.schedule, slot), self.num_layers) for slot in SLOTS)
+        pairs = list(zip(*self._names, strict=True))
         block: dict[str | None, BlockSpec | None] = {None: None} | dict(self.blocks)
-        return tuple(LayerSpec(block[m], block[f], m, f) for m, f in zip(mixers, ffns, strict=True))
+        distinct = {(m, f): LayerSpec(block[m], block[f], m, f) for m, f in set(pairs)}
+        return tuple(map(distinct.__getitem__, pairs))
+
+    @cached_property
+    def uses(self) -> Mapping[str, int]:
+        """How many layers hold each block that any does: the mixers first, each slot's in order of appearance."""
+        mixers, ffns = self._names
+        return FrozenDict({name: count for name, count in Counter(mixers + ffns).items() if name is not None})
 
     @cached_property
     def placements(self) -> tuple[Placement, ...]:
@@ -101,47 +119,73 @@ class ModelSpec(Frozen):
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(placed.block, kinds.RoutedSpec) for placed in self.placements)
+        return any(isinstance(self.blocks[name], kinds.RoutedSpec) for name in self.uses)
 
     @property
     def extra_positions_layer(self) -> int | None:
         """The layer before which the second position table is added, if there is one."""
         if self.learned_positions is None:
             return None
-        return next((placed.layer for placed in self.placements if placed.block.adds_positions), None)
+        adding = [name for name in self.uses if self.blocks[name].adds_positions]
+        return min((names.index(name) for names in self._names for name in adding if name in names), default=None)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        # The schedule can be resolved only once its names are sound.
-        problems = list(self._block_problems()) or list(self._layer_problems())
-        if problems:
-            raise ValueError("\n".join(problems))
+        refuse(self.conflicts())
         return self
 
-    def _block_problems(self) -> Iterator[str]:
-        for key, block in self.blocks.items():
+    def conflicts(self) -> Iterator[Problem]:
+        """The problems between fields. A spec that passed validation has none."""
+        sound = True
+        for problems in self._block_conflicts(), self._name_conflicts():
+            for problem in problems:
+                sound = False
+                yield problem
+        schedule: tuple[FieldPath, ...] = ("schedule",), ("num_layers",)
+        if (None, None) in zip(*self._names, strict=True):
+            empty = [index for index, pair in enumerate(zip(*self._names, strict=True)) if pair == (None, None)]
+            message = f"no rule puts a block in layer {empty[0]} ({len(empty)} of {self.num_layers} are empty)"
+            yield Problem(("schedule",), message, "start a list with a rule for all layers, `{use: NAME}`", schedule)
+        if sound and self.prefix_lm and not any(self.blocks[name].reads_prefix for name in self.uses):
+            message = "needs an attention layer without a window, since nothing else can look ahead"
+            yield Problem(("prefix_lm",), message, "add one, or set it false", (("prefix_lm",), ("blocks",), *schedule))
+        if sound and self.spout and not any(self.blocks[name].spout_size(self.hidden_size) for name in self.uses):
+            message = "needs an attention layer, since the spout becomes a key and a value"
+            involves = ("spout",), ("blocks",), ("hidden_size",), *schedule
+            yield Problem(("spout",), message, "add one, or set it null", involves)
+
+    def _block_conflicts(self) -> Iterator[Problem]:
+        width: FieldPath = ("hidden_size",)
+        for name, block in self.blocks.items():
+            at: FieldPath = ("blocks", name)
             try:
                 block.check(self.hidden_size)
+            except Conflicts as error:
+                for problem in error.problems:
+                    involves = tuple(field if field == width else at + field for field in problem.involves)
+                    yield problem._replace(path=at + problem.path, involves=involves)
             except ValueError as error:
-                yield f"blocks.{key}: {error}"
+                yield Problem(at, str(error), None, (at, width))
+
+    def _name_conflicts(self) -> Iterator[Problem]:
         for slot in SLOTS:
             for number, rule in enumerate(getattr(self.schedule, slot)):
-                for name in dict.fromkeys(name for name in rule.names if name is not None):
-                    where = f"schedule.{slot}.{number}"
-                    if name not in self.blocks:
-                        yield f"{where}: no block is named {name!r}; the blocks are: {', '.join(self.blocks)}"
-                    elif (block := self.blocks[name]).slot != slot:
-                        yield f"{where}: {name!r} is of kind {block.kind}, which belongs under schedule.{block.slot}"
+                for name in dict.fromkeys(rule.names):
+                    block = self.blocks.get(name)
+                    if name is None or (block and block.slot == slot):
+                        continue
+                    at: FieldPath = ("schedule", slot, number)
+                    involves = (*at, "pattern" if rule.pattern else "use"), ("blocks", name, "kind")
+                    if block:
+                        message = f"{shown(name)} is of kind {block.kind}, which belongs under schedule.{block.slot}"
+                        yield Problem(at, message, "move the rule there", involves)
+                    else:
+                        fix = suggest(name, self.blocks) or f"the blocks are: {listed(self.blocks)}"
+                        yield Problem(at, f"no block is named {shown(name)}", fix, involves)
 
-    def _layer_problems(self) -> Iterator[str]:
-        empty = [index for index, layer in enumerate(self.layers) if not (layer.mixer or layer.ffn)]
-        if empty:
-            yield f"schedule: no rule puts a block in layer {empty[0]} ({len(empty)} of {self.num_layers} are empty)"
-        used = [placed.block for placed in self.placements]
-        if self.prefix_lm and not any(block.reads_prefix for block in used):
-            yield "prefix_lm: needs an attention layer without a window, since nothing else can look ahead"
-        if self.spout and not any(block.spout_size(self.hidden_size) for block in used):
-            yield "spout: needs an attention layer, since the spout becomes a key and a value"
+    def _repr_svg_(self) -> str:
+        """Notebooks show the schedule."""
+        return draw([self])
 
     def to_dict(self) -> dict[str, Any]:
         """Every field as plain data, which `load_spec` reads back to an equal spec."""
@@ -157,32 +201,21 @@ class ModelSpec(Frozen):
 
 def assign_path(data: dict[str, Any], path: str, value: Any) -> None:
     node: Any = data
-    keys = path.split(".")
+    if not isinstance(path, str) or len(keys := path.split(".")) > MAX_DEPTH:
+        raise SpecError(f"cannot set {shown(path)}: a path is text, of at most {MAX_DEPTH} names with dots between")
     for depth, key in enumerate(keys):
-        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+        if isinstance(node, list) and key.isdecimal() and len(key) < 10 and int(key) < len(node):
             index: int | str = int(key)
         elif isinstance(node, dict):
             index = key
-            if node.get(key) is None:
+            if isinstance(node.get(key), bool | None):  # as `rope: true` stands for a section
                 node[key] = {}
         else:
-            raise SpecError(f"cannot set {path}: {'.'.join(keys[:depth])} has no entry {key!r}")
+            section = clip(".".join(keys[:depth]), 200)
+            raise SpecError(printable(f"cannot set {clip(path, 200)}: {section} has no entry {shown(key)}"))
         if depth == len(keys) - 1:
             node[index] = value
         node = node[index]
-
-
-def describe(error: ValidationError, origin: str) -> SpecError:
-    """One error that lists every problem, each with the path of its field."""
-    lines: list[str] = []
-    for problem in error.errors(include_url=False):
-        path = ".".join(map(str, problem["loc"]))
-        message = _MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
-        about_value = problem["type"] not in ("missing", "value_error", "extra_forbidden")
-        if about_value and not isinstance(problem["input"], dict | list):
-            message += f", not {problem['input']!r:.60}"
-        lines += (f"{path}: {message}" if path else message).splitlines()
-    return SpecError(f"{origin}: {lines[0]}" if len(lines) == 1 else "\n  ".join([f"{origin}:", *lines]))
 
 
 def parse_spec(data: Any, origin: str) -> ModelSpec:
@@ -190,4 +223,7 @@ def parse_spec(data: Any, origin: str) -> ModelSpec:
     try:
         return ModelSpec.model_validate(data)
     except ValidationError as error:
-        raise describe(error, origin) from None
+        problems = explain(error, ModelSpec, data)
+        if error.errors(include_url=False)[0]["loc"]:  # then the model's own check has not run
+            problems += hidden_conflicts(ModelSpec, data, problems)
+        raise report(problems, origin) from None

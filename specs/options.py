@@ -1,10 +1,12 @@
 """The parts of a spec that stand outside its blocks: norms, the spout and the head."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .base import Activation, Flag, Frozen, Index, Positive, Size
+from .base import Activation, Flag, Frozen, Index, Positive, Size, Text
+from .problems import Problem, conflict, refuse
 
 
 class NormSpec(Frozen):
@@ -13,13 +15,13 @@ class NormSpec(Frozen):
     type: Literal["rms", "layer"] = "rms"
     """RMSNorm, or LayerNorm with a bias."""
     placement: Literal["pre", "post_branch", "post"] = "pre"
-    """`x + f(norm(x))`, `x + norm(f(x))` or `norm(x + f(x))`."""
+    """`pre` is `x + f(norm(x))`, `post_branch` is `x + norm(f(x))`, and `post` is `norm(x + f(x))`."""
     eps: Positive = 1e-6
     """Added to the variance, in the blocks' own norms too."""
     final: Flag = True
     """One more norm after the last layer."""
     zero_centered: Flag = False
-    """Multiply by `1 + weight`, with fresh weights of zero."""
+    """Multiply by `1 + weight`, with fresh weights of zero. The blocks' own norms don't follow it."""
 
     def parameters(self, width: int) -> int:
         return width * (2 if self.type == "layer" else 1)
@@ -46,24 +48,31 @@ class HeadSpec(Frozen):
     logit_divisor: Positive = 1.0
     """Divides the logits, before that bias."""
     num_labels: Size | None = None
-    """Classify each row, by its last token, in place of predicting tokens."""
+    """Classify each row, by its last token, in place of predicting tokens. A classifier cannot be tied."""
     problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None
     """The classifier's loss. Unset: regression for one label, else single-label if the labels are integers."""
-    label_names: tuple[str, ...] | None = None
+    label_names: tuple[Text, ...] | None = None
     """The classifier's labels, in order."""
     pad_token_id: Index | None = None
     """The classifier passes over trailing tokens with this id, as it does over masked ones."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        refuse(self.conflicts())
+        return self
+
+    def conflicts(self) -> Iterator[Problem]:
         if self.num_labels is None:
             for field in ("problem_type", "label_names", "pad_token_id"):
                 if getattr(self, field) is not None:
-                    raise ValueError(f"{field} belongs to a classifier: set num_labels too")
-        elif self.tied:
-            raise ValueError("a classifier cannot be tied: the embedding scores tokens, not labels")
-        elif self.label_names is not None and len(self.label_names) != self.num_labels:
-            raise ValueError(f"{len(self.label_names)} label_names for num_labels = {self.num_labels}")
-        elif self.problem_type == "single_label_classification" and self.num_labels == 1:
-            raise ValueError("single-label classification needs at least two labels")
-        return self
+                    yield conflict(f"{field} num_labels", f"{field} belongs to a classifier", "set num_labels too")
+            return
+        if self.tied:
+            message = "a classifier cannot be tied: the embedding scores tokens, not labels"
+            yield conflict("tied num_labels", message, "set `tied: false`")
+        if isinstance(self.label_names, list | tuple) and len(self.label_names) != self.num_labels:
+            message = f"{len(self.label_names)} label_names for num_labels = {self.num_labels}"
+            yield conflict("label_names num_labels", message, "give one name for each label")
+        if self.problem_type == "single_label_classification" and self.num_labels == 1:
+            message = "single-label classification needs at least two labels"
+            yield conflict("num_labels problem_type", message, "raise num_labels, or choose `regression`")

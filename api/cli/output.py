@@ -11,7 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from blockloom.specs.problems import printable
+
+# Control characters, those that reorder a line, and lone surrogates, which no encoding can write.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(value: object) -> str:
@@ -28,9 +31,11 @@ def print_json(data: Any) -> None:
 
 def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), right: Iterable[int] = ()) -> None:
     """Aligned columns; those listed in `right` are aligned right."""
-    table = Table(*header, box=None, show_header=bool(header), pad_edge=False)
+    table = Table(box=None, show_header=bool(header), pad_edge=False)
+    for title in header:
+        table.add_column(Text(printable(title)))
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
     for index, column in enumerate(table.columns):
         column.overflow, column.justify = "fold", "right" if index in right else "left"
     Console(width=None if sys.stdout.isatty() else 200).print(table)

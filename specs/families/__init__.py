@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import SpecError
 from ..model import ModelSpec
+from ..problems import conflict, report, shown, suggest
 from .bamba import BAMBA
 from .family import Family
 from .fitting import nearest
@@ -31,7 +31,8 @@ def family_of(config: Mapping[str, Any], origin: str) -> Family:
     """The family that a config's `model_type` names."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise SpecError(f"{origin}: unknown model_type {model_type!r}; the known ones are: {', '.join(FAMILIES)}")
+        message = f"unknown model_type {shown(model_type)}; the known ones are: {', '.join(FAMILIES)}"
+        raise report([conflict("model_type", message, suggest(model_type, FAMILIES))], origin)
     return FAMILIES[model_type]
 
 

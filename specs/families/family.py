@@ -1,6 +1,7 @@
 """What a family is, and the translation between its configs and specs."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from operator import getitem
 from typing import Any
 
 from ..errors import SpecError
+from ..limits import bounded
 from ..model import ModelSpec, assign_path, parse_spec
+from ..problems import FieldPath, Problem, report
 from .classifier import read_classifier, write_classifier
 from .fitting import explicit
 from .tensors import TensorTable
@@ -91,18 +94,30 @@ class Family:
         return [{**self.tensors, **changes, **head} for changes in ({}, *self.other_spellings)]
 
     def to_spec(self, config: Mapping[str, Any], origin: str) -> ModelSpec:
+        config = bounded(config, origin)
         try:
             data = self._spec_data(self.complete(config))
-        except ValueError as error:
-            raise SpecError(f"{origin}: {error}") from None
+        except ValueError as error:  # its message names the field
+            named = tuple((word,) for word in re.findall(r"\w+", str(error)[:200]) if word in config)
+            raise report([Problem((), str(error), None, named)], origin) from None
         try:
             return parse_spec(data, origin)
         except SpecError as error:
-            message = str(error)
-            for setting in self.settings:  # speak of the fields that the user wrote
-                for path in setting.paths.split():
-                    message = message.replace(f" {path}:", f" {setting.key}:")
-            raise SpecError("\n".join(dict.fromkeys(message.splitlines()))) from None
+            raise report((self._as_written(problem, config) for problem in error.problems), origin) from None
+
+    def _as_written(self, problem: Problem, config: Data) -> Problem:
+        """Speak of the config's fields, and not of the spec's."""
+        alias = {key: alias for alias, key in self.aliases.items() if config.get(alias) is not None}
+        keys = {path: alias.get(each.key, each.key) for each in self.settings for path in each.paths.split()}
+
+        def theirs(path: FieldPath) -> FieldPath:
+            return (keys[dotted],) if (dotted := ".".join(map(str, path))) in keys else path
+
+        involves = tuple(map(theirs, problem.involves))
+        ours = {str(old[-1]): str(new[-1]) for old, new in zip(problem.involves, involves, strict=True)}
+        glossary = ", ".join(f"{old} is {new}" for old, new in ours.items() if old != new and old in problem.message)
+        fix = f"{problem.fix} (in this config, {glossary})" if glossary else problem.fix
+        return problem._replace(path=theirs(problem.path), fix=fix, involves=involves)
 
     def _spec_data(self, config: Data) -> Data:
         known = self._all_defaults()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..base import MAX_LAYERS
 from ..block import Slot
 from ..model import SLOTS, ModelSpec
 from .family import Data
@@ -15,6 +16,8 @@ def block_names(key: str, types: Any, names: Mapping[str, str]) -> list[str]:
     """Our block for each entry of the config's list `key`. `names` has our name for each of their layer types."""
     if not isinstance(types, list | tuple):
         raise ValueError(f"{key} must be a list, not {types!r:.60}")
+    if len(types) > MAX_LAYERS:
+        raise ValueError(f"{key} has {len(types)} layers, and the limit is {MAX_LAYERS}")
     found = []
     for entry in types:
         if (name := names.get(_OLDER_NAMES.get(str(entry), str(entry)))) is None:

@@ -1,13 +1,14 @@
 """The spec of softmax attention."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ..base import Flag, Frozen, Positive, Rate, Size, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
+from ..problems import Problem, conflict, must_divide, refuse
 
 
 class RopeScaling(Frozen):
@@ -38,11 +39,15 @@ class RopeScaling(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must be above low_freq_factor")
-        if self.beta_fast < self.beta_slow:
-            raise ValueError("beta_fast must not be below beta_slow")
+        refuse(self.conflicts())
         return self
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.high_freq_factor <= self.low_freq_factor:
+            message = "high_freq_factor must be above low_freq_factor"
+            yield conflict("high_freq_factor low_freq_factor", message, f"raise it above {self.low_freq_factor}")
+        if self.beta_fast < self.beta_slow:
+            yield conflict("beta_fast beta_slow", "beta_fast must not be below beta_slow", "swap them")
 
 
 class RopeSpec(Frozen):
@@ -53,7 +58,7 @@ class RopeSpec(Frozen):
     scaling: RopeScaling | None = None
     """Context stretching."""
     fraction: Annotated[float, Field(strict=True, gt=0, le=1)] = 1.0
-    """The share of each head that is rotated, from its start and rounded down."""
+    """The share of each head that is rotated, from its start. Rounded down, it must come to an even size."""
 
     def rotated(self, head_size: int) -> int:
         return int(head_size * self.fraction)
@@ -61,7 +66,7 @@ class RopeSpec(Frozen):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.scaling and self.scaling.type == "yarn" and self.theta <= 1:
-            raise ValueError("yarn needs a theta above 1")
+            refuse([conflict("theta scaling", "yarn needs a theta above 1", "10000 is usual")])
         return self
 
 
@@ -75,7 +80,7 @@ class AttentionSpec(BlockSpec):
     num_heads: Size
     """Query heads."""
     num_kv_heads: Size | None = None
-    """Key and value heads; `num_heads` if unset, 1 for multi-query."""
+    """Key and value heads, which must divide `num_heads`: as many if unset, 1 for multi-query."""
     head_dim: Size | None = None
     """The size of a head; `hidden_size / num_heads` if unset."""
     rope: RopeSpec | None = None
@@ -130,14 +135,16 @@ class AttentionSpec(BlockSpec):
     def head_size(self, width: int) -> int:
         return self.head_dim or width // self.num_heads
 
-    def check(self, width: int) -> None:
+    def conflicts(self, width: int) -> Iterator[Problem]:
         if self.head_dim is None and width % self.num_heads:
-            raise ValueError(f"num_heads ({self.num_heads}) must divide hidden_size ({width}), or set head_dim")
-        if self.num_heads % self.kv_heads:
-            raise ValueError(f"num_kv_heads ({self.kv_heads}) must divide num_heads ({self.num_heads})")
-        if self.rope and ((rotated := self.rope.rotated(self.head_size(width))) % 2 or not rotated):
+            yield must_divide("num_heads", self.num_heads, "hidden_size", width, "hidden_size head_dim", "set head_dim")
+        elif self.rope and ((rotated := self.rope.rotated(self.head_size(width))) % 2 or not rotated):
             what = "head size" if self.rope.fraction == 1 else "head size times rope.fraction, of at least 2"
-            raise ValueError(f"rotary positions need an even {what}, not {rotated}")
+            fields = "head_dim rope" if self.head_dim else "rope num_heads hidden_size head_dim"
+            fix = "change head_dim" if self.rope.fraction == 1 else "change head_dim or rope.fraction"
+            yield conflict(fields, f"rotary positions need an even {what}, not {rotated}", fix)
+        if self.num_heads % self.kv_heads:
+            yield must_divide("num_kv_heads", self.kv_heads, "num_heads", self.num_heads)
 
     def parameters(self, width: int) -> int:
         head = self.head_size(width)

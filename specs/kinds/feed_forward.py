@@ -1,10 +1,11 @@
 """The specs of the dense and routed feed-forward blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from ..base import Activation, DtypeName, Flag, Positive, Rate, Size, Weight, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
+from ..problems import Problem, conflict, must_divide
 
 
 class FeedForwardSpec(BlockSpec):
@@ -15,7 +16,7 @@ class FeedForwardSpec(BlockSpec):
     intermediate_size: Size
     """The width between the two projections."""
     activation: Activation = "silu"
-    """The non-linearity."""
+    """The non-linearity between the projections."""
     gated: Flag = True
     """Multiply the activation by a second projection, as in SwiGLU."""
     bias: Flag = False
@@ -112,7 +113,7 @@ class MoESpec(RoutedSpec):
     routed_scale: Positive = 1.0
     """Multiplies the chosen experts' weights, after any renormalising."""
     shared_size: Size | None = None
-    """The intermediate size of one more expert, which every token visits."""
+    """The intermediate size of one more expert, which every token visits. For several, give the sum of their sizes."""
     shared_gate: Flag = False
     """Multiply the shared expert by the sigmoid of a projection to one number."""
     latent_size: Size | None = None
@@ -138,18 +139,21 @@ class MoESpec(RoutedSpec):
     def experts_per_token(self) -> int:
         return self.top_k
 
-    def check(self, width: int) -> None:
-        if self.top_k > self.num_experts:
-            raise ValueError(f"top_k ({self.top_k}) is more than num_experts ({self.num_experts})")
-        if self.num_experts % self.expert_groups:
-            raise ValueError(f"expert_groups ({self.expert_groups}) must divide num_experts ({self.num_experts})")
-        groups = self.top_groups or self.expert_groups
+    def conflicts(self, width: int) -> Iterator[Problem]:
+        top_k, experts, groups = self.top_k, self.num_experts, self.top_groups or self.expert_groups
+        if top_k > experts:
+            fix = f"lower top_k to {experts} or less, or add experts"
+            yield conflict("top_k num_experts", f"top_k ({top_k}) is more than num_experts ({experts})", fix)
+        if experts % self.expert_groups:
+            yield must_divide("expert_groups", self.expert_groups, "num_experts", experts)
+        elif experts >= top_k > (eligible := groups * experts // self.expert_groups):
+            message = f"top_k ({top_k}) is more than the {eligible} experts in top_groups ({groups})"
+            yield conflict("top_k top_groups expert_groups num_experts", message, "lower top_k, or raise top_groups")
         if groups > self.expert_groups:
-            raise ValueError(f"top_groups ({groups}) is more than expert_groups ({self.expert_groups})")
-        if self.top_k > (eligible := groups * self.num_experts // self.expert_groups):
-            raise ValueError(f"top_k ({self.top_k}) is more than the {eligible} experts in top_groups ({groups})")
+            message = f"top_groups ({groups}) is more than expert_groups ({self.expert_groups})"
+            yield conflict("top_groups expert_groups", message, f"lower top_groups to {self.expert_groups} or less")
         if self.shared_gate and self.shared_size is None:
-            raise ValueError("shared_gate belongs to a shared expert: set shared_size too")
+            yield conflict("shared_gate shared_size", "shared_gate belongs to a shared expert", "set shared_size too")
 
     def parameters(self, width: int) -> int:
         count = super().parameters(width)
@@ -166,7 +170,7 @@ class SwitchSpec(RoutedSpec):
 
     kind: Literal["switch"] = "switch"
     activation: Activation = "relu"
-    """The non-linearity."""
+    """The non-linearity between the projections."""
     gated: Flag = False
     """Multiply the activation by a second projection, as in SwiGLU."""
     expert_capacity: Size | None = None

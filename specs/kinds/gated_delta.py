@@ -1,10 +1,11 @@
 """The spec of Gated DeltaNet's linear attention."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from ..base import Activation, Size, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
+from ..problems import Problem, must_divide
 
 
 @register_spec
@@ -18,7 +19,7 @@ class GatedDeltaSpec(BlockSpec):
     num_heads: Size
     """Value heads, each with its own memory."""
     num_key_heads: Size | None = None
-    """Query and key heads; `num_heads` if unset."""
+    """Query and key heads, which must divide `num_heads`: as many if unset."""
     head_dim: Size = 128
     """The size of a query or a key."""
     value_dim: Size | None = None
@@ -45,9 +46,9 @@ class GatedDeltaSpec(BlockSpec):
         """The convolution takes the queries, keys and values."""
         return 2 * self.key_heads * self.head_dim + self.channels
 
-    def check(self, width: int) -> None:
+    def conflicts(self, width: int) -> Iterator[Problem]:
         if self.num_heads % self.key_heads:
-            raise ValueError(f"num_key_heads ({self.key_heads}) must divide num_heads ({self.num_heads})")
+            yield must_divide("num_key_heads", self.key_heads, "num_heads", self.num_heads)
 
     def parameters(self, width: int) -> int:
         return (

@@ -1,10 +1,11 @@
 """The spec of Mamba-2's state-space block."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from ..base import Activation, Flag, Positive, Size, Weight, linear_size
 from ..block import BlockSpec, StateSpec, register_spec
+from ..problems import Problem, conflict, must_divide
 
 
 @register_spec
@@ -22,7 +23,7 @@ class Mamba2Spec(BlockSpec):
     expand: Size = 2
     """Channels, as a multiple of `hidden_size`, if `head_dim` is unset."""
     num_groups: Size = 1
-    """Groups of heads that share their B and C."""
+    """Groups of heads that share their B and C. It must divide `num_heads`."""
     state_size: Size = 128
     """Recurrent states for each channel."""
     conv_size: Size = 4
@@ -30,7 +31,7 @@ class Mamba2Spec(BlockSpec):
     grouped_norm: Flag = True
     """Normalise each group's channels on their own, and not all channels together."""
     min_step: Weight = 0.0
-    """The least time step."""
+    """The least time step, after its softplus."""
     max_step: Positive | None = None
     """The greatest time step; no limit if unset."""
     activation: Activation = "silu"
@@ -50,15 +51,15 @@ class Mamba2Spec(BlockSpec):
         """The convolution takes the input, B and C."""
         return self.channels(width) + 2 * self.num_groups * self.state_size
 
-    def check(self, width: int) -> None:
+    def conflicts(self, width: int) -> Iterator[Problem]:
         if self.head_dim is None and (channels := self.expand * width) % self.num_heads:
-            raise ValueError(
-                f"num_heads ({self.num_heads}) must divide expand * hidden_size ({channels}), or set head_dim"
-            )
+            fields = "expand hidden_size head_dim"
+            yield must_divide("num_heads", self.num_heads, "expand * hidden_size", channels, fields, "set head_dim")
         if self.num_heads % self.num_groups:
-            raise ValueError(f"num_groups ({self.num_groups}) must divide num_heads ({self.num_heads})")
+            yield must_divide("num_groups", self.num_groups, "num_heads", self.num_heads)
         if self.max_step is not None and self.max_step < self.min_step:
-            raise ValueError(f"max_step ({self.max_step}) is below min_step ({self.min_step})")
+            message = f"max_step ({self.max_step}) is below min_step ({self.min_step})"
+            yield conflict("max_step min_step", message, "swap them")
 
     def parameters(self, width: int) -> int:
         inner, convolved = self.channels(width), self.conv_channels(width)

@@ -33,14 +33,14 @@ DATA = {
     "schedule": {"ffn": [{"pattern": ["no", "on"]}]},
     "norm": {"eps": 1e-5},
 }
-TEXTS = {"yaml": YAML_TEXT, "YML": YAML_TEXT, "json": json.dumps(DATA, indent=2, ensure_ascii=False)}
+TEXTS = {"yaml": YAML_TEXT, "YML": YAML_TEXT, "json": json.dumps(DATA, indent="\t", ensure_ascii=False)}
 
 
 @pytest.mark.parametrize("suffix", TEXTS)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_encodings_and_line_ends(tmp_path, suffix, encoding, newline):
-    path = tmp_path / f"my spec.{suffix}"
+    path = tmp_path / f"my 仕様.{suffix}"
     path.write_text(TEXTS[suffix], encoding=encoding, newline=newline)
     assert load_spec(path) == load_spec(str(path)) == load_spec(DATA)
 
@@ -50,7 +50,7 @@ def test_encodings_and_line_ends(tmp_path, suffix, encoding, newline):
     [
         ("a.yaml", b"", "a spec is a mapping"),
         ("a.yaml", b"- 1\n", "a spec is a mapping"),
-        ("a.yaml", b"name: a\nname: b\n", "line 2: not valid YAML.*duplicate key"),
+        ("a.yaml", b"name: a\nname: b\n", "line 2: name: duplicate key 'name', first on line 1"),
         ("a.yaml", b"blocks:\n\tssm: {}\n", "line 2: not valid YAML"),
         ("a.yaml", b"name: !!python/name:os.getcwd\n", "not valid YAML"),
         ("a.yaml", b"name: a\n", "vocab_size: Field required"),
@@ -58,7 +58,7 @@ def test_encodings_and_line_ends(tmp_path, suffix, encoding, newline):
         ("a.yaml", "name:\u00a0a\nvocab_size: 3\n".encode(), "line 1 has a no-break"),
         ("a.yaml", b"#" * (2**20 + 1), "at most 1 MiB"),
         ("a.json", b'{"name": "caf\xe9"}', "save it as UTF-8"),
-        ("a.json", b'{"name": "a",\n}', "not valid JSON.*line"),
+        ("a.json", b'{"name": "a",\n}', "line 2: not valid JSON"),
         ("a.json", b'{"name": "a", "name": "b"}', "duplicate key 'name'"),
         ("a.json", b"[" * 100_000, "not valid JSON"),
     ],
@@ -75,6 +75,9 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     [
         ("jamba-mimi", "did you mean jamba-mini"),
         ("missing/spec.yaml", "no such file, folder or preset; the presets are: "),
+        ("nul\0.yaml", "no such file"),
+        ("x" * 5000, "no such file"),
+        ("~nobody-at-all/spec.yaml", "no such file"),
         (7, "a hub id or a dict"),
     ],
 )

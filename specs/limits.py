@@ -1,0 +1,80 @@
+"""Limits on what is read, so that no input takes long to refuse. Those on layers and sizes are in `base`."""
+
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .problems import fault
+
+MAX_SPEC_BYTES = 2**20
+MAX_CONFIG_BYTES = 4 * 2**20  # a classifier's config lists its labels twice
+MAX_JSON_BYTES = 32 * 2**20  # a checkpoint's other files, such as the index of its tensors
+MAX_EXTENDS = 16
+MAX_DEPTH = 32
+MAX_DIGITS = 100
+MAX_YAML_NODES = 15_000  # keys and values as written: the parser is slow
+MAX_VALUES = 100_000  # with aliases expanded
+MAX_TEXT = 4 * 2**20  # likewise
+
+_TOO_LARGE = 10**MAX_DIGITS
+
+
+class Budget:
+    """What one read has left. A file shares it with those that it extends."""
+
+    def __init__(self) -> None:
+        self.bytes, self.nodes, self.values, self.text = MAX_SPEC_BYTES, MAX_YAML_NODES, MAX_VALUES, MAX_TEXT
+
+    def spend(self, depth: int, text: int, origin: str, line: int | None = None) -> None:
+        """Count one value, which holds `text` characters with its key."""
+        self.values -= 1
+        self.text -= text
+        check_depth(depth, origin, line)
+        if self.values < 0 or self.text < 0:
+            amount = f"{MAX_VALUES:,} values" if self.values < 0 else f"{MAX_TEXT:,} characters"
+            raise fault(origin, f"holds more than {amount}, with any aliases expanded", "shorten it", line)
+
+
+def check_depth(depth: int, origin: str, line: int | None) -> None:
+    if depth > MAX_DEPTH:
+        raise fault(origin, f"nested more than {MAX_DEPTH} deep", "flatten it, and let nothing contain itself", line)
+
+
+def check_digits(digits: int, origin: str, line: int | None) -> None:
+    if digits > MAX_DIGITS:
+        raise fault(origin, f"a number has more than {MAX_DIGITS} digits", "shorten it", line)
+
+
+def bounded(data: Any, origin: str) -> Any:
+    """A copy of Python data in which no two places share a container, if it is within the limits."""
+    budget = Budget()
+
+    def copy(value: Any, depth: int, key: Any = None) -> Any:
+        text = 0
+        for scalar in key, value:
+            if isinstance(scalar, str | bytes):
+                text += len(scalar)
+            elif isinstance(scalar, int) and abs(scalar) >= _TOO_LARGE:
+                check_digits(MAX_DIGITS + 1, origin, None)
+        budget.spend(depth, text, origin)
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            return {name: copy(item, depth + 1, name) for name, item in value.items()}
+        return value
+
+    return copy(data, 0)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Up to one byte more than `limit`. Raises OSError for a pipe or a device, which might never end."""
+    try:
+        mode = os.stat(path).st_mode
+    except ValueError:  # a null byte or a lone surrogate
+        raise OSError(0, "not a possible path") from None
+    if not stat.S_ISREG(mode):
+        raise OSError(0, "a folder, not a file" if stat.S_ISDIR(mode) else "a pipe or a device, not a regular file")
+    with path.open("rb") as file:
+        return file.read(limit + 1)
