@@ -30,12 +30,15 @@ class Routing:
         return (F.logsigmoid(self.logits) if self.spec.scores_by_sigmoid else self.logits).softmax(-1)
 
 
-@dataclass
 class Record:
-    """The outputs that a caller asked for, each a list that blocks append to; None if nobody asked."""
+    """The outputs that a caller asked for, each a list that blocks append to; None if nobody asked.
 
-    attentions: list[Tensor] | None = None  # each [B, heads, T, S]
-    routings: list[Routing] | None = None
+    It is no dataclass, since FSDP copies those on their way into a module, and the router losses would be lost.
+    """
+
+    def __init__(self, attentions: list[Tensor] | None = None, routings: list[Routing] | None = None) -> None:
+        self.attentions = attentions  # each [B, heads, T, S]
+        self.routings = routings
 
 
 @dataclass

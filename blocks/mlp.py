@@ -11,6 +11,7 @@ from blockloom.specs.kinds.feed_forward import FeedForwardSpec
 
 from .contract import Block, Context, State, register_block
 from .linear import Linear
+from .ops import gated
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -33,11 +34,7 @@ class FeedForward(Block):
     def transform(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
         activation = ACTIVATIONS[self.spec.activation]
         hidden = self.up(x, choices)
-        if self.spec.gated:
-            gate, hidden = hidden.chunk(2, dim=-1)
-            hidden = activation(gate) * hidden
-        else:
-            hidden = activation(hidden)
+        hidden = gated(hidden, activation) if self.spec.gated else activation(hidden)
         if self.training:
             hidden = F.dropout(hidden, self.spec.dropout)
         return self.down(hidden, choices)

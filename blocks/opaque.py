@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Op = Callable[..., Tensor]
+Op = Callable[..., Any]
 
 
 class OpFamily:
@@ -16,13 +16,14 @@ class OpFamily:
         self.namespace, self.devices, self.library = namespace, devices, torch.library.Library(namespace, "DEF")
 
     def __call__(self, schema: str, result: Op) -> Callable[[Callable[..., None]], Op]:
-        """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`."""
+        """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`: a tensor, or a list."""
 
         def decorate(run: Callable[..., None]) -> Any:
-            def op(*arguments: Any) -> Tensor:
+            def op(*arguments: Any) -> Any:
                 out = result(*arguments)
-                if out.numel():
-                    with torch.cuda.device_of(out):  # Triton launches on the current device
+                first = out[0] if isinstance(out, list) else out
+                if first.numel():
+                    with torch.cuda.device_of(first):  # Triton launches on the current device
                         run(out, *arguments)
                 return out
 

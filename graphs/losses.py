@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blockloom.blocks import Routing
-from blockloom.blocks.ops import widen
+from blockloom.blocks.ops import IGNORED as IGNORED
+from blockloom.blocks.ops import cross_entropy, widen
 from blockloom.specs.options import HeadSpec
-
-IGNORED = -100
 
 
 class _Pool(threading.local):
@@ -36,7 +35,7 @@ def pooled_routes(average: Callable[[Tensor], Tensor]) -> Iterator[None]:
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The mean over the targets that count; zero, not NaN, if none does."""
-    total = F.cross_entropy(widen(logits).flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    total = cross_entropy(logits.flatten(0, -2), targets.flatten())
     return total / (targets != IGNORED).sum().clamp(min=1)
 
 

@@ -1,6 +1,5 @@
 """What must hold of every block kind, inside models that mix it with the others."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from .tensors import assert_close, randomize
 Draw = Callable[[st.SearchStrategy[Any]], Any]
 
 _EXACT = 1e-9  # in float64, where rounding cannot hide a fault or change a route
+_SINGLE = 1e-3  # of a gradient in float32
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,30 @@ def _fast_ops_equal_the_reference(spec: ModelSpec, batch: Batch, draw: Draw) -> 
     assert_close(_model(spec, torch.float32)(**batch.inputs()).logits, expected)
 
 
+def _assert_reference_gradients(run: Callable[..., Any], model: Model, batch: Batch, tolerance: float) -> None:
+    """Every parameter's gradient through `run`, against that of the plain ops in float64."""
+
+    def gradients(run: Callable[..., Any], model: Model) -> tuple[torch.Tensor, ...]:
+        out = run(**batch.inputs(), labels=batch.input_ids)
+        return torch.autograd.grad(out.loss + out.logits.sin().mean(), list(model.parameters()), materialize_grads=True)
+
+    with reference_ops():
+        expected = gradients(exact := _model(model.spec), exact)
+    # Some gradients are zero but for rounding, as a key's bias is, so each is judged beside a hundredth of the largest.
+    floor = torch.stack([gradient.abs().max() for gradient in expected]).max().view(1) / 100
+    for actual, wanted in zip(gradients(run, model), expected, strict=True):
+        assert_close(torch.cat([actual.flatten(), floor]), torch.cat([wanted.flatten(), floor]), tolerance)
+
+
 def _gradients_equal_the_reference(spec: ModelSpec, batch: Batch, draw: Draw) -> None:
-    model, gradients = _model(spec), []
-    for mode in (contextlib.nullcontext(), reference_ops()):
-        with mode:
-            total = model(**batch.inputs()).logits.sin().sum()
-        each = torch.autograd.grad(total, list(model.parameters()), materialize_grads=True)
-        gradients.append(torch.cat([gradient.flatten() for gradient in each]))
-    assert_close(gradients[0], gradients[1], _EXACT)
+    for dtype, tolerance in ((torch.float64, _EXACT), (torch.float32, _SINGLE)):  # the kernels run in float32
+        _assert_reference_gradients(model := _model(spec, dtype), model, batch, tolerance)
+
+
+def _compiled_gradients_equal_the_reference(spec: ModelSpec, batch: Batch, draw: Draw) -> None:
+    model = _model(spec, torch.float32)
+    torch._dynamo.reset_code(Model.forward.__code__)  # Dynamo would soon stop compiling new variants of it
+    _assert_reference_gradients(torch.compile(model, fullgraph=True, dynamic=False), model, batch, _SINGLE)
 
 
 def _engine_equals_the_model(spec: ModelSpec, batch: Batch, draw: Draw) -> None:
@@ -119,6 +135,7 @@ PROPERTIES = {
         Property(_gradients_equal_the_reference, examples=5),
         Property(_engine_equals_the_model, examples=10),
         Property(_compiled_equals_eager, examples=2, compiles=True),
+        Property(_compiled_gradients_equal_the_reference, examples=1, compiles=True),
     )
 }
 

@@ -17,7 +17,7 @@ _PIECES = 32  # in one call, which spreads them over the cores
 
 
 def read_tokens(name: str, tokenizer: Tokenizer | None) -> tuple[NDArray[np.integer], str]:
-    """The file's tokens, or else its bytes, and their digest. A byte-order mark and the kind of line end don't count."""
+    """The file's tokens, or else its bytes, and their digest. Byte-order marks and kinds of line end don't count."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"{name}: neither a text file nor a built-in task (mqar, selective-copy)")

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blockloom.blocks import Linear
-from blockloom.blocks.ops import widen
-from blockloom.graphs.losses import IGNORED
+from blockloom.blocks.ops import IGNORED, cross_entropy
 from blockloom.graphs.model import Model
 from blockloom.specs.errors import BlockloomError, InputError
 
@@ -48,9 +46,9 @@ class _Objective(nn.Module):
         if self.training:
             return self.model(ids, labels=labels).loss
         targets = labels[:, 1:].flatten()
-        logits = widen(self.model(ids).logits[:, :-1]).flatten(0, 1)
-        loss = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-        return torch.stack([loss, (logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()])
+        logits = self.model(ids).logits[:, :-1].flatten(0, 1)
+        right, scored = logits.argmax(-1) == targets, targets != IGNORED
+        return torch.stack([cross_entropy(logits, targets), right.sum(), scored.sum()])
 
 
 class Trainer:

@@ -15,7 +15,7 @@ _JOBS = ROWS // 2  # those that the registers hold sums for, with four rows
 
 
 @kernel
-def _lists(plan: Pointer, experts: int) -> tuple[Pointer, Pointer]:
+def job_lists(plan: Pointer, experts: int) -> tuple[Pointer, Pointer]:
     return offset(plan, 2 * experts + 2), offset(plan, 2 * experts + 2 + plan[experts])
 
 
@@ -74,7 +74,7 @@ def stream(
 ) -> None:
     """For a few jobs to an expert, where memory sets the pace: read each weight once, in a few long streams."""
     first, end = share(n, LANES, part, parts)
-    order, inputs = _lists(plan, experts)
+    order, inputs = job_lists(plan, experts)
     quarter, last, paired = (end - first + 3) // 4, end - 1, per_word(x) == 2
     for expert in range(experts):
         weights, start, stop = offset(w, expert * n * k), plan[expert], plan[expert + 1]
@@ -127,7 +127,7 @@ def pack(
     words: int,
 ) -> None:
     """Gather each expert's inputs into panels [words, PANEL], with the jobs along the lanes."""
-    inputs, square, wide = _lists(plan, experts)[1], scratch(LANES * LANES), per_word(panels)
+    inputs, square, wide = job_lists(plan, experts)[1], scratch(LANES * LANES), per_word(panels)
     first, end = share(3 * plan[2 * experts + 1], 1, part, parts)
     expert = 0
     for column in range(first, end):  # the vectors of all panels
@@ -158,7 +158,7 @@ def multiply(
 ) -> None:
     """For many jobs to an expert, where arithmetic sets the pace: each weight is broadcast over a panel of them."""
     block, sums, square = scratch(_BLOCK_ROWS * _STRIDE), scratch(_BLOCK_ROWS * PANEL), scratch(LANES * LANES)
-    order, wide = _lists(plan, experts)[0], per_word(panels)
+    order, wide = job_lists(plan, experts)[0], per_word(panels)
     first, end = share(n, LANES, part, parts)
     for expert in range(experts):
         for row in range(first, end, _BLOCK_ROWS):

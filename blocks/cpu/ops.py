@@ -6,6 +6,7 @@ They do all of their work in launches, so that a recording of those replays them
 import torch
 from torch import Tensor
 
+from .. import scan_ops
 from ..opaque import OpFamily
 from ..opaque import as_rows as as_rows
 from .runtime import launch, parts_for
@@ -17,7 +18,7 @@ MAX_SCRATCH_SIZE = 512  # the largest head or state size; the kernels keep worki
 kernel_op = OpFamily(NAMESPACE, "CPU")
 
 _AHEAD = 3072  # bytes; how far ahead of its reading a stream asks the memory
-_GRAIN = 2**14  # multiplications; less than this is not worth a second thread
+GRAIN = 2**14  # multiplications; less than this is not worth a second thread
 
 
 @kernel_op(
@@ -28,7 +29,7 @@ def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None, may_r
     """Rows of x times weight [N, K]; or times weight [E, N, K] by `choices`, a whole number of them for each row."""
     (jobs, n), k = out.shape, x.shape[1]
     experts = 1 if choices is None else len(weight)
-    parts = parts_for(jobs * n * k, _GRAIN)
+    parts = parts_for(jobs * n * k, GRAIN)
     streams = jobs < experts * (14 if k >= 128 else 8)  # panels pay once they fill up, and sooner if the sums are short
     paired = BF16_DOT and may_round and (len(x) > 2 or not streams)
     words, form = -(-k // (LANES * (1 + paired))) * LANES, torch.int32 if paired else torch.float32
@@ -36,28 +37,38 @@ def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None, may_r
         pairs = x.new_empty(len(x), words, dtype=form)
         launch(".matmul:narrow", 1, x, x.stride(0), len(x), k, pairs, words)
         x = pairs.view(torch.bfloat16)
-    plan = x.new_empty(2 * (experts + 1 + jobs), dtype=torch.int64)
-    routes = (plan, False) if choices is None else (choices, True)
-    launch(".matmul:group", 1, plan, *routes, jobs, experts, jobs // len(x), x.stride(0), out, n)
+    plan = plan_jobs(x, choices, experts, out)
     if streams:
         launch(".matmul:stream", parts, plan, experts, x, weight, n, k, out, _AHEAD // weight.itemsize)
     else:
         panels = x.new_empty((jobs // PANEL + experts) * words * PANEL, dtype=form)
-        launch(".matmul:pack", parts_for(jobs * k, _GRAIN), plan, experts, x, k, panels, words)
+        launch(".matmul:pack", parts_for(jobs * k, GRAIN), plan, experts, x, k, panels, words)
         launch(".matmul:multiply", parts, plan, experts, panels, words, weight, n, k, out)
 
 
-@kernel_op(
-    "(Tensor u, Tensor dt, Tensor b, Tensor c, Tensor gate, Tensor a_log, Tensor skip, Tensor dt_bias,"
-    " Tensor(a!) state, Tensor counts) -> Tensor",
-    lambda u, *_: u.new_empty(u.shape),
-)
+def plan_jobs(x: Tensor, choices: Tensor | None, experts: int, out: Tensor) -> Tensor:
+    """The plan that `matmul.py` describes. The rows of `out` whose job is skipped become zero."""
+    jobs, n = out.shape
+    plan = x.new_empty(2 * (experts + 1 + jobs), dtype=torch.int64)
+    routes = (plan, False) if choices is None else (choices, True)
+    launch(".matmul:group", 1, plan, *routes, jobs, experts, jobs // len(x), x.stride(0), out, n)
+    return plan
+
+
+@kernel_op(scan_ops.SCAN, lambda u, *_: u.new_empty(u.shape))
 def scan(out: Tensor, *arguments: Tensor) -> None:
     """`selective_scan`, with the tokens of all rows along the first axis."""
-    strided = [item for tensor in arguments[:5] for item in (tensor, tensor.stride(0))]
+    launch_scan(out, out, 0, *arguments)
+
+
+def launch_scan(out: Tensor, starts: Tensor, chunks: int, *arguments: Tensor) -> None:
     rows, states, channels = arguments[8].shape
-    parts = parts_for(8 * out.numel() * states, _GRAIN)
-    launch(".scan:scan", parts, *strided, *arguments[5:], out, rows, len(out) // rows, states, channels)
+    parts, sizes = parts_for(8 * out.numel() * states, GRAIN), (chunks, rows, len(out) // rows, states, channels)
+    launch(".scan:scan", parts, *with_strides(*arguments[:5]), *arguments[5:], out, starts, *sizes)
+
+
+def with_strides(*matrices: Tensor) -> list[Tensor | int]:
+    return [item for matrix in matrices for item in (matrix, matrix.stride(0))]
 
 
 @kernel_op(

@@ -133,6 +133,8 @@ def _object_code(kernel: str, *types: Any) -> bytes:
 def _fingerprint(module: str) -> tuple[str, ...]:
     spec = importlib.util.find_spec(module)
     assert spec is not None
-    shared = [Path(__file__).with_name(f"{name}.py") for name in ("codegen", "simd", "target", "tiles")]
+    shared = [
+        Path(__file__).with_name(f"{name}.py") for name in ("codegen", "functions", "matmul", "simd", "target", "tiles")
+    ]
     sources = hashlib.sha256(b"".join(path.read_bytes() for path in [*shared, Path(str(spec.origin))])).hexdigest()
     return sources, target.CPU_NAME, target.FEATURES, *map(importlib.metadata.version, ("numba", "llvmlite"))

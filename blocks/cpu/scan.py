@@ -1,24 +1,10 @@
 """The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
 
-from .simd import LOG2_E, Pointer, Vector, exp2, fetch, if_less, kernel, load, offset, scratch, share, splat, store
-from .target import LANES
+from .functions import exp, softplus
+from .simd import LOG2_E, Pointer, exp2, fetch, kernel, load, offset, scratch, share, splat, store
+from .target import LANES, SCAN_CHUNK
 
 _CHANNELS = 128  # scanned together, so that their decays and states stay in the first-level cache
-
-
-@kernel
-def _exp(x: Vector) -> Vector:
-    return exp2(if_less(88, x, 88, x) * LOG2_E)
-
-
-@kernel
-def _softplus(x: Vector) -> Vector:
-    """`max(x, 0) + log(1 + e)`, with `e = exp(-|x|)`, and the logarithm as the series of `2 atanh(e / (2 + e))`."""
-    e = exp2(if_less(x, 0, x, 0 - x) * LOG2_E)
-    s = e / (e + 2)
-    q = s * s
-    series = 2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13))))))
-    return if_less(x, 0, 0, x) + s * series
 
 
 @kernel
@@ -41,11 +27,14 @@ def scan(
     state: Pointer,
     counts: Pointer,
     out: Pointer,
+    starts: Pointer,
+    chunks: int,
     rows: int,
     length: int,
     states: int,
     channels: int,
 ) -> None:
+    """If there are `chunks`, `starts` [chunks, rows, states, channels] gets the state before each."""
     block = 4 * _CHANNELS if length == 1 and states <= 64 else _CHANNELS  # one token reuses nothing: longer runs win
     rates, hidden = scratch(block * states), scratch(block * states)  # both [vector, state, lane]
     first, end = share(channels, LANES, part, parts)
@@ -55,7 +44,7 @@ def scan(
         for n in range(states):
             for d in range(0, width, LANES):
                 fetch(state, n * channels + start + d)
-                store(rates, d * states + n * LANES, _exp(load(a_log, n * channels + start + d, width - d)) * -LOG2_E)
+                store(rates, d * states + n * LANES, exp(load(a_log, n * channels + start + d, width - d)) * -LOG2_E)
         for row in range(rows):
             kept = offset(state, row * states * channels + start)
             for n in range(states):
@@ -64,19 +53,27 @@ def scan(
                     store(hidden, d * states + n * LANES, load(kept, n * channels + d, width - d))
             for t in range(row * length, (row + 1) * length):
                 b_t, c_t = offset(b, t * b_stride), offset(c, t * c_stride)
+                if chunks and (t - row * length) % SCAN_CHUNK == 0:
+                    before = offset(starts, ((t - row * length) // SCAN_CHUNK * rows + row) * states * channels + start)
+                    _put(hidden, before, states, channels, width)
                 for d in range(0, width, LANES):
                     at, left, y = start + d, width - d, splat(0)
                     if t - row * length < counts[row]:
                         x, g = load(u, t * u_stride + at, left), load(gate, t * gate_stride + at, left)
-                        step = _softplus(load(dt, t * dt_stride + at, left) + load(dt_bias, at, left))
+                        step = softplus(load(dt, t * dt_stride + at, left) + load(dt_bias, at, left))
                         drive, y = step * x, load(skip, at, left) * x
                         for n in range(states):
                             cell = d * states + n * LANES
                             h = exp2(step * load(rates, cell)) * load(hidden, cell) + drive * b_t[n]
                             store(hidden, cell, h)
                             y += h * c_t[n]
-                        y *= g / (1 + _exp(0 - g))
+                        y *= g / (1 + exp(0 - g))
                     store(out, t * channels + at, y, left)
-            for n in range(states):
-                for d in range(0, width, LANES):
-                    store(kept, n * channels + d, load(hidden, d * states + n * LANES), width - d)
+            _put(hidden, kept, states, channels, width)
+
+
+@kernel
+def _put(hidden: Pointer, state: Pointer, states: int, channels: int, width: int) -> None:
+    for n in range(states):
+        for d in range(0, width, LANES):
+            store(state, n * channels + d, load(hidden, d * states + n * LANES), width - d)

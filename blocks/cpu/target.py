@@ -22,4 +22,5 @@ BF16_DOT = _WIDE and "avx512bf16" in _HAS  # multiplies pairs of bfloat16 at twi
 LANES = 16 if _WIDE else 4 if _ARM else 8  # float32 values in a vector
 ROWS = 8 if _WIDE or _ARM else 4  # a tile of ROWS x 3 vectors nearly fills the 32 or 16 registers
 PANEL = 3 * LANES
+SCAN_CHUNK = 16  # tokens; training keeps the state before each such run, and computes the others again
 WORDS = 32  # in a replayed call: the address of the function, then its arguments, each an integer or a pointer

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from .. import scan_ops
 from ..opaque import OpFamily, as_rows
 from . import runtime, tiles
 from .tiles import ceil_div, cover
@@ -50,20 +51,42 @@ def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None) -> No
     runtime.launch("matmul:multiply", grid, *operands, *plan, GROUPS=cover(experts + 1), **sizes, **tile)
 
 
-@_op(
-    "(Tensor u, Tensor dt, Tensor b, Tensor c, Tensor gate, Tensor a_log, Tensor skip, Tensor dt_bias,"
-    " Tensor(a!) state, Tensor counts) -> Tensor",
-    lambda u, *_: u.new_empty(u.shape),
-)
+@_op(scan_ops.SCAN, lambda u, *_: u.new_empty(u.shape))
 def scan(out: Tensor, *arguments: Tensor) -> None:
     """`selective_scan`."""
+    state, counts = arguments[8:]
+    tile = tiles.scan(out.shape[1], *state.shape[1:])
+    _launch_scan("scan", tile, arguments, state, *state.stride(), counts.contiguous(), out, None)
+
+
+def _scan_results(u: Tensor, *others: Tensor) -> list[Tensor]:
+    state, chunks = others[7], (u.shape[1] + tiles.TRAINING_CHUNK - 1) // tiles.TRAINING_CHUNK
+    return [u.new_empty(u.shape), state.new_empty(state.shape), state.new_empty(u.shape[0], chunks, *state.shape[1:])]
+
+
+@_op(scan_ops.TRAINING_SCAN, _scan_results)
+def training_scan(out: list[Tensor], *arguments: Tensor) -> None:
+    (y, last, starts), (state, counts) = out, arguments[8:]
+    tile = tiles.training_scan(*state.shape[1:])
+    _launch_scan("scan", tile, arguments, last.copy_(state), *last.stride(), counts.contiguous(), y, starts)
+
+
+@_op(scan_ops.BACKWARD, scan_ops.empty_gradients)
+def scan_backward(out: list[Tensor], *arguments: Tensor) -> None:
+    counts, starts, d_out = (tensor.contiguous() for tensor in arguments[8:])
+    rows, _, states, channels = starts.shape
+    tile = tiles.training_scan(states, channels)
+    d_bc = starts.new_empty(rows, ceil_div(channels, tile["CHANNELS"]), d_out.shape[1], 2, states)
+    sums = starts.new_empty(rows, states + 2, channels)
+    _launch_scan("backward", tile, arguments, counts, starts, d_out, out[0], out[1], out[4], d_bc, sums)
+    scan_ops.add_shares(out, d_bc.sum(1), sums.sum(0))
+
+
+def _launch_scan(kernel: str, tile: tiles.Tile, arguments: tuple[Tensor, ...], *rest: Tensor | int | None) -> None:
     inputs = [item for tensor in arguments[:5] for item in _strided(tensor)]
-    weights, (state, counts) = [weight.contiguous() for weight in arguments[5:8]], arguments[8:]
-    (rows, states, channels), tokens = state.shape, out.shape[1]
-    tile = tiles.scan(tokens, states, channels)
+    weights, (rows, tokens, channels) = [weight.contiguous() for weight in arguments[5:8]], arguments[0].shape
     grid = (rows * ceil_div(channels, tile["CHANNELS"]),)
-    rest = state, *state.stride(), counts.contiguous(), out, tokens
-    runtime.launch("scan:scan", grid, *inputs, *weights, *rest, N=states, D=channels, **tile)
+    runtime.launch(f"scan:{kernel}", grid, *inputs, *weights, *rest, tokens, N=len(weights[0]), D=channels, **tile)
 
 
 @_op(

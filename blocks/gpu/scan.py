@@ -31,12 +31,12 @@ def scan(
     c: tl.tensor, c_stride: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
     a_log: tl.tensor, skip: tl.tensor, dt_bias: tl.tensor,
     state: tl.tensor, row_stride: tl.tensor, state_stride: tl.tensor, channel_stride: tl.tensor,
-    counts: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    counts: tl.tensor, out: tl.tensor, starts: tl.tensor | None, tokens: tl.tensor,
     N: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr, STATES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes CHANNELS of one row through all tokens, associatively within each CHUNK. Pads get zeros.
 
-    A CHUNK of 1 is the decode step's update.
+    A CHUNK of 1 is the decode step's update. `starts` [rows, chunks, N, D] gets the state before each chunk.
     """
     row = (tl.program_id(0) // tl.cdiv(D, CHANNELS)).to(tl.int64)
     d = tl.program_id(0) % tl.cdiv(D, CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
@@ -48,6 +48,8 @@ def scan(
     passed, bias, count = _read(skip + d, d < D), _read(dt_bias + d, d < D), tl.load(counts + row)
 
     for start in tl.range(0, tokens, CHUNK, num_stages=3 if CHUNK > 1 else 1):
+        if starts is not None:
+            tl.store(starts + ((row * tl.cdiv(tokens, CHUNK) + start // CHUNK) * N + n[:, None]) * D + d, h, cells)
         column = (start + t)[:, None]
         token, real = row * tokens + column, (column < count) & (column < tokens)
         wide, narrow = real & (d < D), real & (n < N)[None, :]
@@ -69,3 +71,69 @@ def scan(
 
     tl.debug_barrier()  # several warps may read one cell, and all must have done so before one writes it
     tl.store(state, h, cells)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def backward(
+    u: tl.tensor, u_stride: tl.tensor, dt: tl.tensor, dt_stride: tl.tensor, b: tl.tensor, b_stride: tl.tensor,
+    c: tl.tensor, c_stride: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
+    a_log: tl.tensor, skip: tl.tensor, dt_bias: tl.tensor, counts: tl.tensor, starts: tl.tensor, d_out: tl.tensor,
+    d_u: tl.tensor, d_dt: tl.tensor, d_gate: tl.tensor, d_bc: tl.tensor, sums: tl.tensor, tokens: tl.tensor,
+    N: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr, STATES: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The same programs, from the last chunk to the first. Each writes its own share of a sum, so none needs atomics.
+
+    `d_bc` is [programs, tokens, 2, N], and `sums` [rows, N + 2, D] gets the gradients of `a_log`, `skip` and `dt_bias`.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    row, chunks = program // tl.cdiv(D, CHANNELS), tl.cdiv(tokens, CHUNK)
+    d = tl.program_id(0) % tl.cdiv(D, CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    n, t = tl.arange(0, STATES), tl.arange(0, CHUNK)
+    cells = (n < N)[:, None] & (d < D)
+    a = -tl.exp(_read(a_log + n[:, None] * D + d, cells))[None, :, :]
+    passed, bias = _read(skip + d, d < D), _read(dt_bias + d, d < D)
+    count = tl.minimum(tl.load(counts + row), tokens)
+    d_next, d_a = tl.zeros((STATES, CHANNELS), tl.float32), tl.zeros((STATES, CHANNELS), tl.float32)
+    d_skip, d_bias = tl.zeros((1, CHANNELS), tl.float32), tl.zeros((1, CHANNELS), tl.float32)
+
+    for turn in range(chunks):
+        chunk = chunks - 1 - turn
+        column = (chunk * CHUNK + t)[:, None]
+        token, real, followed = row * tokens + column, column < count, column + 1 < count
+        wide, narrow = real & (d < D), real & (n < N)[None, :]
+        inputs, gates = _read(u + token * u_stride + d, wide), _read(gate + token * gate_stride + d, wide)
+        raw = _read(dt + token * dt_stride + d, wide) + bias
+        step = tl.where(real, _softplus(raw), 0.0)
+        next_step = tl.where(followed, _softplus(_read(dt + (token + 1) * dt_stride + d, followed & wide) + bias), 0.0)
+        into = _read(b + token * b_stride + n[None, :], narrow)[:, :, None]
+        out_of = _read(c + token * c_stride + n[None, :], narrow)[:, :, None]
+        d_gated, opening = _read(d_out + token * D + d, wide), tl.sigmoid(gates)
+        d_y = d_gated * gates * opening
+
+        drive = (step * inputs)[:, None, :] * into
+        decay, states = tl.associative_scan((tl.exp2(step[:, None, :] * a * _LOG2_E), drive), 0, _then)
+        states += decay * _read(starts + ((row * chunks + chunk) * N + n[:, None]) * D + d, cells)[None, :, :]
+        # The states' gradients obey the same recurrence, reversed, with each decay moved one token earlier.
+        later = tl.exp2(next_step[:, None, :] * a * _LOG2_E)
+        later, d_states = tl.associative_scan((later, d_y[:, None, :] * out_of), 0, _then, reverse=True)
+        d_states += later * d_next[None, :, :]
+        d_next = tl.sum(tl.where((t == 0)[:, None, None], d_states, 0.0), 0)
+
+        d_exponent, d_drive = d_states * (states - drive) * a, tl.sum(d_states * into, 1)
+        d_raw = tl.where(real, (tl.sum(d_exponent, 1) + d_drive * inputs) * tl.sigmoid(raw), 0.0)
+        y = tl.sum(states * out_of, 1) + passed * inputs
+        d_a += tl.sum(d_exponent * step[:, None, :], 0)
+        d_skip += tl.sum(d_y * inputs, 0, keep_dims=True)
+        d_bias += tl.sum(d_raw, 0, keep_dims=True)
+        place, exists = token * D + d, (column < tokens) & (d < D)
+        tl.store(d_u + place, d_y * passed + d_drive * step, exists)
+        tl.store(d_dt + place, d_raw, exists)
+        tl.store(d_gate + place, d_gated * y * opening * (1 + gates * (1 - opening)), exists)
+        pair, listed = d_bc + (program * tokens + column) * 2 * N + n[None, :], (column < tokens) & (n < N)[None, :]
+        tl.store(pair, tl.sum(d_states * (step * inputs)[:, None, :], 2), listed)
+        tl.store(pair + N, tl.sum(states * d_y[:, None, :], 2), listed)
+
+    sums += row * (N + 2) * D + d
+    tl.store(sums + n[:, None] * D, d_a, cells)
+    tl.store(sums + N * D, d_skip, d < D)
+    tl.store(sums + (N + 1) * D, d_bias, d < D)

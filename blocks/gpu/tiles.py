@@ -7,6 +7,7 @@ They aim to fill an H100 while staying within the 99 KiB of shared memory that c
 Tile = dict[str, int]
 
 PROCESSORS = 132  # on an H100
+TRAINING_CHUNK = 16  # tokens; training keeps the state before each such run, and computes the others again
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -60,3 +61,9 @@ def attention(queries: int, size: int, itemsize: int) -> Tile:
 def attention_splits(programs: int, entries: int) -> int:
     """Into how many parts to cut the keys, so that a few queries still occupy the card."""
     return max(1, min(2 * PROCESSORS // programs, entries // 128, 128))
+
+
+def training_scan(states: int, channels: int) -> Tile:
+    """The backward pass holds about six tiles of [CHUNK, STATES, CHANNELS], so each thread gets 16 cells of each."""
+    width = cover(channels, 1, 256 // cover(states))
+    return {"CHUNK": TRAINING_CHUNK, "STATES": cover(states), "CHANNELS": width, "num_warps": 8}

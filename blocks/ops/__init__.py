@@ -2,22 +2,29 @@
 
 from .attention import apply_weights, attention, attention_weights, store_entries
 from .conv import causal_conv
+from .cross_entropy import IGNORED, cross_entropy
 from .dispatch import activation_dtype, reference_ops, widen
+from .gate import gated
 from .linear_attention import linear_attention
 from .matmul import expert_linear, linear
+from .norm import rms_norm
 from .scan import selective_scan
 from .top_k import top_k
 
 __all__ = [
+    "IGNORED",
     "activation_dtype",
     "apply_weights",
     "attention",
     "attention_weights",
     "causal_conv",
+    "cross_entropy",
     "expert_linear",
+    "gated",
     "linear",
     "linear_attention",
     "reference_ops",
+    "rms_norm",
     "selective_scan",
     "store_entries",
     "top_k",

@@ -47,27 +47,54 @@ def wants_reference() -> bool:
 
 
 def fits_cpu_kernels(x: Tensor, *others: Tensor) -> bool:
-    """Whether the CPU kernels may run: they take float32 activations `x`, and record no gradients."""
-    if not SUPPORTED or _mode.reference or _mode.gpu or x.dtype != torch.float32:
+    """Whether the CPU kernels for inference may run: they take float32 activations `x`."""
+    return _suits_cpu(x, *others) and _is_plain_inference("cpu", x, *others)
+
+
+def trains_on_cpu(*tensors: Tensor) -> bool:
+    """Whether gradients are being recorded, and the CPU kernels with a backward pass may run: all must be float32."""
+    return _is_plain_training(*tensors) and _suits_cpu(*tensors) and all(t.dtype == torch.float32 for t in tensors)
+
+
+def fuses_on_cpu(*tensors: Tensor) -> bool:
+    """The same, for kernels that only do what a compiler would: they take a tensor's address, so it must have one."""
+    if torch.compiler.is_compiling() or not trains_on_cpu(*tensors):
         return False
-    if not all(tensor.is_cpu and tensor.dtype in _STORAGE for tensor in (x, *others)):
-        return False
-    return _is_plain_inference("cpu", x, *others)
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel() for tensor in tensors)
 
 
 def fits_gpu_kernels(x: Tensor, *others: Tensor) -> bool:
-    """Whether the Triton kernels may run: they take activations `x` of up to 32 bits, and record no gradients."""
+    """Whether the Triton kernels for inference may run: they take activations `x` of up to 32 bits."""
+    return _suits_gpu(x, *others) and _is_plain_inference("cuda", x, *others)
+
+
+def trains_on_gpu(*tensors: Tensor) -> bool:
+    """Whether gradients are being recorded, and the Triton kernels with a backward pass may run."""
+    return _is_plain_training(*tensors) and _suits_gpu(*tensors)
+
+
+def _suits_cpu(x: Tensor, *others: Tensor) -> bool:
+    if not SUPPORTED or _mode.reference or _mode.gpu or x.dtype != torch.float32:
+        return False
+    return all(tensor.is_cpu and tensor.dtype in _STORAGE for tensor in (x, *others))
+
+
+def _suits_gpu(x: Tensor, *others: Tensor) -> bool:
     if not (_mode.gpu or (x.is_cuda and supports(x.device))) or _mode.reference or not x.is_floating_point():
         return False
-    if not all(tensor.device == x.device and tensor.dtype in _STORAGE for tensor in (x, *others)):
-        return False
-    return _is_plain_inference("cuda", x, *others)
+    return all(tensor.device == x.device and tensor.dtype in _STORAGE for tensor in (x, *others))
 
 
 def _is_plain_inference(device: str, *tensors: Tensor) -> bool:
-    if torch.is_autocast_enabled(device) or torch.compiler.is_exporting():
-        return False
-    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    return not (torch.is_autocast_enabled(device) or torch.compiler.is_exporting() or _records(*tensors))
+
+
+def _is_plain_training(*tensors: Tensor) -> bool:
+    return _records(*tensors) and not (torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active())
+
+
+def _records(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def needs_fixed_shapes(x: Tensor) -> bool:

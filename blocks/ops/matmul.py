@@ -5,14 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import ops as cpu
+from ..cpu.training import ops as cpu_training
 from ..gpu import ops as gpu
-from .dispatch import fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes
+from .differentiable import differentiable
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes, trains_on_cpu
 
 
 def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
     """x [..., K] times weight [N, K]. If it `may_round`, x is rounded to bfloat16 where that is faster."""
-    if fits_cpu_kernels(x, weight) and x.shape[-1] == weight.shape[-1]:
-        return cpu.matmul(cpu.as_rows(x), weight.contiguous(), None, may_round).view(*x.shape[:-1], len(weight))
+    if _suits_cpu(x, weight):
+        return _on_cpu(x, weight, None, may_round).view(*x.shape[:-1], len(weight))
     if weight.dtype.itemsize < x.dtype.itemsize and fits_gpu_kernels(x, weight) and x.shape[-1] == weight.shape[-1]:
         return gpu.matmul(x, weight, None)
     return F.linear(x, weight.to(x.dtype))
@@ -21,8 +23,8 @@ def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = False) -> Tensor:
     """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. Negative ones give 0."""
     jobs = x.expand(*choices.shape, weight.shape[-1])
-    if fits_cpu_kernels(x, weight) and x.shape[:-2] == choices.shape[:-1] and x.shape[-1] == weight.shape[-1]:
-        y: Tensor = cpu.matmul(cpu.as_rows(x), weight.contiguous(), choices.long().flatten().contiguous(), may_round)
+    if _suits_cpu(x, weight) and x.shape[:-2] == choices.shape[:-1]:
+        y = _on_cpu(x, weight, choices.long().flatten().contiguous(), may_round)
         return y.view(*choices.shape, weight.shape[1])
     if fits_gpu_kernels(x, weight):
         whole = x.shape[:-2] == choices.shape[:-1] and x.shape[-1] == weight.shape[-1]
@@ -30,6 +32,36 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = 
     if torch.compiler.is_exporting() and choices.numel() <= 2 * len(weight):
         return _gathered(jobs, weight, choices)
     return (_masked if needs_fixed_shapes(x) else _grouped)(jobs, weight, choices)
+
+
+def _suits_cpu(x: Tensor, weight: Tensor) -> bool:
+    trains = trains_on_cpu(x, weight) and not torch.is_autocast_enabled("cpu") and x.numel() > 0
+    return (trains or fits_cpu_kernels(x, weight)) and x.shape[-1] == weight.shape[-1]
+
+
+def _on_cpu(x: Tensor, weight: Tensor, choices: Tensor | None, may_round: bool) -> Tensor:
+    operands = cpu.as_rows(x), weight.contiguous(), choices
+    return _kernels(*operands)[0] if trains_on_cpu(x, weight) else cpu.matmul(*operands, may_round)
+
+
+def _gradients(
+    needed: list[bool], d_y: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    d_x = d_weight = None
+    if needed[0]:
+        d_x = cpu_training.input_gradient(d_y, weight, choices)
+        d_x = d_x if len(d_x) == len(x) else d_x.unflatten(0, (len(x), -1)).sum(1)  # over a token's experts
+    if needed[1]:
+        d_weight = cpu_training.weight_gradient(d_y, x, choices, 1 if choices is None else len(weight))
+        d_weight = d_weight.view(weight.shape)
+    return d_x, d_weight
+
+
+def _plain(x: Tensor, weight: Tensor, choices: Tensor | None) -> Tensor:
+    return linear(x, weight) if choices is None else expert_linear(x.unsqueeze(1), weight, choices.view(len(x), -1))
+
+
+_kernels = differentiable(lambda *operands: (cpu.matmul(*operands, False),), _gradients, _plain)
 
 
 def _grouped(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:

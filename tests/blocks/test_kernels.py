@@ -3,44 +3,20 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kernels import launching, layouts, noise, threads
 
 from blockloom.blocks import ops
-from blockloom.blocks.cpu import runtime, target
+from blockloom.blocks.cpu import target
 from blockloom.testing import assert_close
 
 pytestmark = pytest.mark.skipif(not target.SUPPORTED, reason="this processor runs the portable ops")
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
-threads = st.sampled_from([1, 2, 3])
-layouts = st.sampled_from(["dense", "sliced", "strided"])
-
-
-@contextmanager
-def launching(count):
-    """Run on `count` threads, and insist that a kernel ran."""
-    before, launches = torch.get_num_threads(), []
-    torch.set_num_threads(count)
-    try:
-        with runtime.observe(lambda address, parts, arguments: launches.append(parts)):
-            yield
-    finally:
-        torch.set_num_threads(before)
-    assert 1 <= max(launches) <= count
-
-
-def noise(*shape, layout="dense"):
-    """Random values; whatever lies between them in memory is NaN."""
-    values = torch.randn(shape)
-    if layout == "dense":
-        return values
-    room = torch.full((*shape[:-1], 2 * shape[-1] + 3), torch.nan)
-    return (room[..., 3 : 3 + shape[-1]] if layout == "sliced" else room[..., 3::2]).copy_(values)
 
 
 def weights(dtype, *shape):

@@ -10,6 +10,7 @@ from blockloom.blocks import ACTIVATIONS
 from blockloom.blocks.ops import reference_ops
 from blockloom.blocks.ops.associative_scan import CHUNK, associative_scan
 from blockloom.blocks.ops.scan import sequential_scan
+from blockloom.compile.regions import has_compiler
 from blockloom.graphs.layout import locate
 from blockloom.specs.kinds import MambaSpec
 from blockloom.testing import assert_close
@@ -67,8 +68,21 @@ def test_gradients_through_several_layers_equal_the_reference():
         assert_close(actual, expected, 1e-9)
 
 
-def test_training_memory_is_linear_in_length():
-    model = random_model(stack(MambaSpec(), num_layers=2))
+@pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
+def test_compiled_gradients_through_several_layers_and_chunks_equal_a_plain_loop():
+    spec, ids = stack(MambaSpec(state_size=5, expand=1), num_layers=3), tokens(2, CHUNK + 5)
+    model, exact = random_model(spec, torch.float32), random_model(spec)
+    torch.compiler.reset()
+    torch.compile(model, fullgraph=True, dynamic=False)(ids, labels=ids).loss.backward()
+    with reference_ops():
+        exact(ids, labels=ids).loss.backward()
+    for actual, expected in zip(model.parameters(), exact.parameters(), strict=True):
+        assert_close(actual.grad, expected.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["portable", "kernels"])
+def test_training_memory_is_linear_in_length(dtype):
+    model = random_model(stack(MambaSpec(), num_layers=2), dtype)
 
     def saved_bytes(length):
         sizes = []

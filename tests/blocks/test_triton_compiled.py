@@ -85,6 +85,13 @@ def test_scan(compile_op, dtype, channels, tokens):
     assert compile_op(gpu.scan, *inputs, meta(dtype, 16, channels), vector, vector, state, counts)
 
 
+def test_scan_for_training(compile_op):
+    wide, narrow, vector = meta(BF16, 4, 4096, 5120), meta(BF16, 4, 4096, 16), meta(FP32, 5120)
+    given, counts = (wide, wide, narrow, narrow, wide, meta(FP32, 16, 5120), vector, vector), meta(torch.int64, 4)
+    assert compile_op(gpu.training_scan, *given, meta(FP32, 4, 16, 5120), counts)
+    assert compile_op(gpu.scan_backward, *given, counts, meta(FP32, 4, 256, 16, 5120), wide)
+
+
 @pytest.mark.parametrize(
     ("dtype", "tokens", "heads", "groups", "size", "windowed"),
     [

@@ -1,0 +1,186 @@
+"""Norms, convolutions, gates and the loss, each forward and backward in one pass. Threads split the tokens.
+
+Gradients of parameters go to `sums`, which has zeros for each thread to add its own share to.
+"""
+
+import math
+
+from ..functions import exp, silu
+from ..simd import Pointer, if_less, kernel, lane_numbers, largest, load, offset, share, splat, store, total
+from ..target import LANES
+
+
+@kernel
+def norm(
+    part: int, parts: int, x: Pointer, stride: int, weight: Pointer, eps: Pointer, out: Pointer, rows: int, width: int
+) -> None:
+    first, end = share(rows, 1, part, parts)
+    for row in range(first, end):
+        values = offset(x, row * stride)
+        scale = _inverse_size(values, width, eps[0])
+        for d in range(0, width, LANES):
+            store(out, row * width + d, load(values, d, width - d) * scale * load(weight, d, width - d), width - d)
+
+
+@kernel
+def norm_backward(
+    part: int,
+    parts: int,
+    x: Pointer,
+    stride: int,
+    weight: Pointer,
+    eps: Pointer,
+    d_out: Pointer,
+    d_x: Pointer,
+    sums: Pointer,
+    rows: int,
+    width: int,
+) -> None:
+    (first, end), own = share(rows, 1, part, parts), offset(sums, part * width)
+    for row in range(first, end):
+        values, d_row, along = offset(x, row * stride), offset(d_out, row * width), splat(0)
+        scale = _inverse_size(values, width, eps[0])
+        for d in range(0, width, LANES):
+            d_weight = load(d_row, d, width - d) * load(values, d, width - d) * scale
+            store(own, d, load(own, d, width - d) + d_weight, width - d)
+            along += d_weight * load(weight, d, width - d)
+        radial = splat(total(along) * scale / width)
+        for d in range(0, width, LANES):
+            scaled = load(d_row, d, width - d) * load(weight, d, width - d)
+            store(d_x, row * width + d, (scaled - load(values, d, width - d) * radial) * scale, width - d)
+
+
+@kernel
+def _inverse_size(values: Pointer, width: int, eps: float) -> float:
+    squares = splat(0)
+    for d in range(0, width, LANES):
+        value = load(values, d, width - d)
+        squares += value * value
+    return 1 / math.sqrt(total(squares) / width + eps)
+
+
+@kernel
+def conv(
+    part: int,
+    parts: int,
+    x: Pointer,
+    stride: int,
+    window: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    rows: int,
+    length: int,
+    taps: int,
+    width: int,
+) -> None:
+    first, end = share(rows * length, 1, part, parts)
+    for token in range(first, end):
+        row, t = token // length, token % length
+        for d in range(0, width, LANES):
+            y = load(bias, d, width - d)
+            for tap in range(taps):
+                seen = _seen(x, stride, window, row, t + tap, length, taps, width)
+                y += load(seen, d, width - d) * load(weight, tap * width + d, width - d)
+            store(out, token * width + d, y, width - d)
+
+
+@kernel
+def conv_backward(
+    part: int,
+    parts: int,
+    x: Pointer,
+    stride: int,
+    window: Pointer,
+    weight: Pointer,
+    d_out: Pointer,
+    d_x: Pointer,
+    sums: Pointer,
+    rows: int,
+    length: int,
+    taps: int,
+    width: int,
+) -> None:
+    """`sums` is [parts, taps + 1, width]: the weight's gradient, then the bias's."""
+    (first, end), own = share(rows * length, 1, part, parts), offset(sums, part * (taps + 1) * width)
+    for token in range(first, end):
+        row, t = token // length, token % length
+        for d in range(0, width, LANES):
+            left, back = width - d, splat(0)
+            d_y = load(d_out, token * width + d, left)
+            for tap in range(taps):
+                seen, place = _seen(x, stride, window, row, t + tap, length, taps, width), tap * width + d
+                store(own, place, load(own, place, left) + d_y * load(seen, d, left), left)
+                if t + taps - 1 - tap < length:
+                    back += load(d_out, (token + taps - 1 - tap) * width + d, left) * load(weight, place, left)
+            store(own, taps * width + d, load(own, taps * width + d, left) + d_y, left)
+            store(d_x, token * width + d, back, left)
+
+
+@kernel
+def _seen(x: Pointer, stride: int, window: Pointer, row: int, at: int, length: int, taps: int, width: int) -> Pointer:
+    """The input at place `at` of a row's window and tokens, joined."""
+    if at < taps - 1:
+        return offset(window, (row * (taps - 1) + at) * width)
+    return offset(x, (row * length + at - taps + 1) * stride)
+
+
+@kernel
+def swiglu(part: int, parts: int, x: Pointer, out: Pointer, rows: int, width: int) -> None:
+    """The rows of x hold `width` gates, then what they multiply."""
+    first, end = share(rows, 1, part, parts)
+    for row in range(first, end):
+        for d in range(0, width, LANES):
+            at, left = 2 * row * width + d, width - d
+            store(out, row * width + d, silu(load(x, at, left))[0] * load(x, at + width, left), left)
+
+
+@kernel
+def swiglu_backward(part: int, parts: int, x: Pointer, d_out: Pointer, d_x: Pointer, rows: int, width: int) -> None:
+    first, end = share(rows, 1, part, parts)
+    for row in range(first, end):
+        for d in range(0, width, LANES):
+            at, left = 2 * row * width + d, width - d
+            (value, slope), d_y = silu(load(x, at, left)), load(d_out, row * width + d, left)
+            store(d_x, at, d_y * slope * load(x, at + width, left), left)
+            store(d_x, at + width, d_y * value, left)
+
+
+@kernel
+def softmax_scales(part: int, parts: int, x: Pointer, targets: Pointer, out: Pointer, rows: int, width: int) -> None:
+    """`out` [rows, 2] gets each row's largest logit and its sum of `exp(logit - largest)`, if it has a target."""
+    first, end = share(rows, 1, part, parts)
+    for row in range(first, end):
+        out[2 * row], out[2 * row + 1] = 0, 1
+        if targets[row] < 0:
+            continue
+        logits, most, sums = offset(x, row * width), splat(-math.inf), splat(0)
+        for d in range(0, width, LANES):
+            value = if_less(lane_numbers(), width - d, load(logits, d, width - d), most)
+            most = if_less(most, value, value, most)
+        top = largest(most)
+        for d in range(0, width, LANES):
+            sums += if_less(lane_numbers(), width - d, exp(load(logits, d, width - d) - top), 0)
+        out[2 * row], out[2 * row + 1] = top, total(sums)
+
+
+@kernel
+def cross_entropy_backward(
+    part: int,
+    parts: int,
+    x: Pointer,
+    targets: Pointer,
+    scales: Pointer,
+    d_loss: Pointer,
+    d_x: Pointer,
+    rows: int,
+    width: int,
+) -> None:
+    first, end = share(rows, 1, part, parts)
+    for row in range(first, end):
+        top, factor, counts = scales[2 * row], d_loss[0] / scales[2 * row + 1], targets[row] >= 0
+        for d in range(0, width, LANES):
+            at = row * width + d
+            store(d_x, at, exp(load(x, at, width - d) - top) * factor if counts else splat(0), width - d)
+        if counts:
+            d_x[row * width + targets[row]] -= d_loss[0]

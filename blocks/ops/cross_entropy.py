@@ -1,0 +1,29 @@
+"""The cross-entropy of logits, summed over the tokens that have a target."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..cpu.training import ops as cpu
+from .differentiable import differentiable
+from .dispatch import fuses_on_cpu, widen
+
+IGNORED = -100
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Logits [tokens, classes] against targets [tokens], each a class or IGNORED."""
+    if fuses_on_cpu(logits):
+        return _kernels(logits.contiguous(), targets.contiguous())[0]
+    return F.cross_entropy(widen(logits), targets, ignore_index=IGNORED, reduction="sum")
+
+
+def _forward(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """It keeps two numbers for each token, where torch's keeps a second copy of the logits."""
+    counted, scales = targets != IGNORED, cpu.softmax_scales(logits, targets)
+    chosen = logits.gather(1, (targets * counted).unsqueeze(1)).squeeze(1)  # which also refuses a class out of range
+    return (scales[:, 0] - chosen + scales[:, 1].log()).where(counted, 0).sum(), scales
+
+
+_kernels = differentiable(
+    _forward, lambda _, d_loss, *kept: (cpu.cross_entropy_backward(*kept, d_loss),), cross_entropy
+)
