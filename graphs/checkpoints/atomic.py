@@ -18,6 +18,8 @@ from blockloom.specs.errors import CheckpointError
 from blockloom.specs.loading import CONFIG, MANIFEST
 from blockloom.specs.sources import PREVIOUS, read_json
 
+from ..tokenizers.files import matching
+
 _NEW, _SCRAP, _INCOMING = ".blockloom-new", ".blockloom-scrap", ".incoming.json"
 
 
@@ -108,7 +110,7 @@ def _sweep(folder: Path) -> None:
 
 def _files(folder: Path) -> list[str]:
     """A checkpoint is at most two levels deep: a tokenizer may keep chat templates in a folder."""
-    return [path.relative_to(folder).as_posix() for p in ("*", "*/*") for path in folder.glob(p) if path.is_file()]
+    return matching(folder, ("*", "*/*"))
 
 
 def _description_last(names: Iterable[str]) -> list[str]:

@@ -15,6 +15,7 @@ from blockloom.specs.loading import CONFIG
 from blockloom.specs.sources import read_json
 
 from ..model import Model
+from . import context
 from .links import Link, table_links
 from .stored import Outgoing, Stored
 from .weights import equal
@@ -31,12 +32,14 @@ class TransformersReader:
         self.spec = self.family.to_spec(config, origin)
         self.dtype = config.get("dtype") or config.get("torch_dtype")
         settings = self.family.complete(config)
+        self.context = settings.get(context.KEY), self.spec
         if (folder / GENERATION_CONFIG).is_file():
             settings = {key: settings.get(key) for key in TOKEN_IDS} | read_json(folder / GENERATION_CONFIG)
         self.generation = settings_from_config(settings, origin)
 
     def link(self, model: Model, stored: dict[str, Stored]) -> list[Link]:
         """The skeleton's links, in the spelling that the files use. Tensors that say nothing new leave `stored`."""
+        context.keep_context_length(model, *self.context)
         for name in [name for name in stored if any(fnmatchcase(name, p) for p in self.family.unused_tensors)]:
             del stored[name]
         spellings = ((table, table_links(model, table)) for table in self.family.tables(self.spec))
@@ -57,7 +60,7 @@ def export_transformers(model: Model) -> tuple[dict[str, dict[str, Any]], list[O
     """The JSON files and the tensors. int8 weights become the floating-point values that they stand for."""
     generation, dtype = config_from_settings(model.generation), dtype_name(model.dtype)
     config = {key: generation[key] for key in TOKEN_IDS} | config_from_spec(model.spec)
-    config |= {"dtype": dtype, "torch_dtype": dtype}
+    config |= {"dtype": dtype, "torch_dtype": dtype} | context.declared(model)
     links = table_links(model, family_of(config, model.spec.name).tables(model.spec)[0])
     # What a 16-bit model keeps in float32 stays so.
     tensors = [link.outgoing(torch.promote_types(link.tensor.dtype, model.dtype)) for link in links]

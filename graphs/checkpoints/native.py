@@ -10,6 +10,7 @@ from blockloom.specs.loading import CHECKPOINT_VERSION, MANIFEST, read_manifest
 from blockloom.specs.model import parse_spec
 
 from ..model import Model
+from . import context
 from .links import Link, own_links
 from .stored import Outgoing, Stored
 
@@ -23,9 +24,11 @@ class NativeReader:
         self.spec = parse_spec(manifest.get("spec"), origin)
         self.generation = parse_settings(manifest.get("generation", {}), origin)
         self.dtype = manifest.get("dtype")
+        self.context = manifest.get(context.KEY), self.spec
 
     def link(self, model: Model, stored: dict[str, Stored]) -> list[Link]:
         """The skeleton's links. The maps that were saved with scales become int8."""
+        context.keep_context_length(model, *self.context)
         for name, module in model.named_modules():
             if isinstance(module, Linear) and f"{name}.scale" in stored:
                 module.use_int8()
@@ -40,4 +43,6 @@ def export_native(model: Model) -> tuple[dict[str, dict[str, Any]], list[Outgoin
         "dtype": dtype_name(model.dtype),
         "generation": model.generation.model_dump(mode="json"),
     }
-    return {MANIFEST: manifest}, [link.outgoing(link.tensor.dtype) for link in own_links(model)]
+    return {MANIFEST: manifest | context.declared(model)}, [
+        link.outgoing(link.tensor.dtype) for link in own_links(model)
+    ]

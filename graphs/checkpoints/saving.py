@@ -1,7 +1,7 @@
 """Saving a model, and deciding which files of the target folder belong to the checkpoint that it replaces."""
 
 import json
-import shutil
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,11 +10,13 @@ from typing import Any
 
 from blockloom.specs.errors import CheckpointError, InputError
 from blockloom.specs.loading import CONFIG, MANIFEST
-from blockloom.specs.sources import Source, read_json
+from blockloom.specs.sources import PREVIOUS, Source, read_json
 
 from ..model import Model
 from ..tokenizers import TOKENIZER_FILES, Tokenizer, has_tokenizer
-from .atomic import PREVIOUS, replacing_files
+from ..tokenizers.files import matching
+from ..tokenizers.loading import copy_tokenizer
+from .atomic import replacing_files
 from .foreign import GENERATION_CONFIG, export_transformers
 from .gguf import write_gguf
 from .native import export_native
@@ -24,9 +26,8 @@ from .weights import WEIGHT_FILE, WEIGHTS
 FORMATS = ("blockloom", "transformers", "gguf")
 
 _HAS_TOKENIZER = "saved_with_tokenizer"  # if false, a tokenizer in the folder is the user's own
-_TEMPLATES = "additional_chat_templates/*.jinja"
 # Without the wildcards of TOKENIZER_FILES, which would take in a user's unrelated `*.model`.
-_REPLACEABLE = (*(name for name in TOKENIZER_FILES if "*" not in name), "tokenizer.model", "spiece.model", _TEMPLATES)
+_REPLACEABLE = (*(name for name in TOKENIZER_FILES if not name.startswith("*")), "tokenizer.model", "spiece.model")
 
 
 def save(model: Model, path: Source, format: str = "blockloom", tokenizer: Tokenizer | None = None) -> None:
@@ -38,6 +39,8 @@ def save(model: Model, path: Source, format: str = "blockloom", tokenizer: Token
         raise InputError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
     if not isinstance(model, Model):
         raise InputError(f"save takes a model from `build` or `load`, not a {type(model).__name__}")
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"save takes the model and then a path, not a {type(path).__name__}")
     if model.device.type == "meta":
         raise InputError("a model on the meta device has no weights to save")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
@@ -48,9 +51,8 @@ def save(model: Model, path: Source, format: str = "blockloom", tokenizer: Token
         return
     folder = Path(path).expanduser()
     documents, tensors = export_native(model) if format == "blockloom" else export_transformers(model)
-    if CONFIG in documents and (folder / CONFIG).exists() and CONFIG not in _descriptions(folder):
-        raise CheckpointError(f"{folder / CONFIG}: is not a model's config, and saving would overwrite it")
     with replacing_files(folder, _outdated) as new:
+        _check_ownership(folder, writes_config=CONFIG in documents)
         _write_tokenizer(tokenizer, source, new)
         documents[MANIFEST if format == "blockloom" else CONFIG][_HAS_TOKENIZER] = has_tokenizer(new)
         for name, document in documents.items():
@@ -60,13 +62,25 @@ def save(model: Model, path: Source, format: str = "blockloom", tokenizer: Token
         model.tokenizer_folder = str(folder.absolute())
 
 
+def _check_ownership(folder: Path, writes_config: bool) -> None:
+    """Refuse to overwrite a file that belongs to no checkpoint."""
+    descriptions = _descriptions(folder)
+    if writes_config and (folder / CONFIG).exists() and CONFIG not in descriptions:
+        raise CheckpointError(f"{folder / CONFIG}: is not a model's config, and saving would overwrite it")
+    if (folder / WEIGHTS).exists() and not descriptions and not (folder / PREVIOUS).is_dir():
+        raise CheckpointError(f"{folder / WEIGHTS}: is part of no checkpoint, and saving would overwrite it")
+
+
 def _tokenizer_source(model: Model) -> Path | None:
     if model.tokenizer_folder is None:
         return None
-    if not has_tokenizer(Path(model.tokenizer_folder)):  # no reason to lose the weights
-        warnings.warn(f"the tokenizer is gone from {model.tokenizer_folder}: saving without one", stacklevel=3)
+    folder = Path(model.tokenizer_folder)
+    if folder.name == PREVIOUS and not folder.exists():  # a save that failed has put those files back
+        folder = folder.parent
+    if not has_tokenizer(folder):  # no reason to lose the weights
+        warnings.warn(f"the tokenizer is gone from {folder}: saving without one", stacklevel=3)
         return None
-    return Path(model.tokenizer_folder)
+    return folder
 
 
 def _write_tokenizer(tokenizer: Tokenizer | None, source: Path | None, new: Path) -> None:
@@ -76,13 +90,7 @@ def _write_tokenizer(tokenizer: Tokenizer | None, source: Path | None, new: Path
         except Exception as error:  # the tokenizers library raises plain Exception for a full disk
             raise CheckpointError(f"{new.parent}: cannot save the tokenizer ({error})") from error
     elif source is not None:
-        for name in _matching(source, (*TOKENIZER_FILES, _TEMPLATES)):
-            (new / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, new / name)
-
-
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    return [path.relative_to(folder).as_posix() for p in patterns for path in folder.glob(p) if path.is_file()]
+        copy_tokenizer(source, new)
 
 
 def _descriptions(folder: Path) -> dict[str, dict[str, Any]]:
@@ -104,7 +112,7 @@ def _outdated(folder: Path, new: Path) -> Iterator[str]:
         yield GENERATION_CONFIG
     if descriptions:
         yield from (path.name for path in folder.iterdir() if WEIGHT_FILE.fullmatch(path.name))
-    is_tokenizer = bool(_matching(folder, ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "emoji.json")))
+    is_tokenizer = bool(matching(folder, ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "emoji.json")))
     came_with_model = any(document.get(_HAS_TOKENIZER, True) for document in descriptions.values())
     if is_tokenizer and (came_with_model or has_tokenizer(new)):
-        yield from _matching(folder, _REPLACEABLE)
+        yield from matching(folder, _REPLACEABLE)

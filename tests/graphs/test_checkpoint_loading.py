@@ -73,6 +73,20 @@ def test_every_tensor_equals_the_file(model, layout, tmp_path, monkeypatch):
     assert_same(bl.load(tmp_path, dtype="bfloat16"), model.bfloat16())
 
 
+@pytest.mark.parametrize("layout", ["sharded", "sharded-bin", "ours"])
+def test_files_as_windows_saves_them_under_an_awkward_path(model, layout, tmp_path):
+    folder = tmp_path / "私の モデル [1]"
+    model.generation = model.generation.model_copy(update={"temperature": 0.5})
+    bl.save(model, folder, format="blockloom" if layout == "ours" else "transformers")
+    LAYOUTS.get(layout, LAYOUTS["whole"])(folder)
+    spec = bl.load_spec(folder)
+    for path in folder.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent="\t"), encoding="utf-8-sig", newline="\r\n")
+    loaded = bl.load(folder)
+    assert_same(loaded, model)
+    assert (loaded.spec, bl.load_spec(folder), loaded.generation) == (spec, spec, model.generation)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kept", [0, 0.02, 0.99])
 def test_a_truncated_file_is_named(model, layout, kept, tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import blockloom as bl
+from blockloom.graphs.checkpoints import links, read_checkpoint
 from blockloom.specs import GenerationSettings
 from blockloom.testing import assert_close, randomize
 
@@ -101,6 +103,28 @@ def test_a_config_or_tokenizer_that_the_user_put_there_stays(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_weights_that_are_part_of_no_checkpoint_stay(tmp_path):
+    (tmp_path / "model.safetensors").write_text("mine")
+    with pytest.raises(bl.CheckpointError, match="part of no checkpoint"):
+        bl.save(small(), tmp_path)
+    assert contents(tmp_path) == {"model.safetensors": b"mine"}
+
+
+def test_the_declared_context_length_survives(tmp_path):
+    def written(model):
+        bl.save(model, tmp_path / "out", format="transformers")
+        return json.loads((tmp_path / "out" / "config.json").read_text())["max_position_embeddings"]
+
+    bl.save(small(), tmp_path, format="transformers")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 777}))
+    bl.save(bl.load(tmp_path), tmp_path / "ours")
+    assert written(bl.load(tmp_path)) == written(bl.load(tmp_path / "ours")) == 777
+    assert written(bl.grow(tmp_path, append={"dense": 1})[0]) == 777
+    stretched = {"blocks.attn.rope.scaling": {"type": "linear", "factor": 4.0}}
+    assert written(read_checkpoint(tmp_path, overrides=stretched)) == 4 * 8192
+
+
 def before_each_change(monkeypatch, action):
     """Call `action` before every step that changes or flushes a folder."""
     for name in ("rename", "replace", "link", "unlink", "fsync"):
@@ -156,6 +180,35 @@ def test_a_full_disk_at_any_step_changes_nothing(hard_links, tmp_path, monkeypat
         if next(countdown) >= 0:
             break
     assert failures == {f": cannot save ({os.strerror(errno.ENOSPC)})"}
+
+
+@pytest.mark.parametrize("format", [*FOLDER_FORMATS, "gguf"])
+def test_ctrl_c_at_any_step_leaves_the_old_checkpoint_or_the_new(format, tmp_path, monkeypatch):
+    def interrupt_once():
+        if next(countdown) == 0:
+            raise KeyboardInterrupt
+
+    def state():
+        return {name: data for name, data in contents(tmp_path).items() if ".blockloom-scrap" not in name}
+
+    if format == "gguf":
+        pytest.importorskip("gguf")
+    old, new, ends, get = small(2), small(1), [], links.Link._get
+    bl.save(new, tmp_path / "out", format=format)
+    after = state()
+    for step in itertools.count():
+        bl.save(old, tmp_path / "out", format=format)
+        before, countdown = state(), itertools.count(step, -1)
+        with monkeypatch.context() as patch:
+            before_each_change(patch, interrupt_once)
+            patch.setattr(links.Link, "_get", lambda *args: interrupt_once() or get(*args))
+            try:
+                bl.save(new, tmp_path / "out", format=format)
+                break
+            except KeyboardInterrupt:
+                ends.append([before, after].index(state()))
+    assert ends == sorted(ends)
+    assert ends.count(0) > 10
 
 
 @pytest.mark.parametrize("format", [*FOLDER_FORMATS, "gguf"])

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from blockloom.graphs.tokenizers import TOKENIZER_FILES, has_tokenizer, load_tokenizer
+from blockloom.graphs.tokenizers.loading import copy_tokenizer
 from blockloom.specs.errors import CheckpointError, InputError
 
 SMALL = Path(__file__).parents[1] / "golden" / "tokenizer"
@@ -47,6 +48,35 @@ def test_a_folder_without_a_usable_tokenizer_is_refused(tmp_path, files, message
         (tmp_path / name).write_text(json.dumps(content))
     with pytest.raises(CheckpointError, match=message):
         load_tokenizer(tmp_path)
+
+
+def gpt2_files(folder, **options):
+    """As GPT-2 is published: only the model's config says which class reads them."""
+    files = {
+        "config.json": '{\n"model_type": "gpt2"\n}',
+        "tokenizer_config.json": '{\n"model_max_length": 9\n}',
+        "vocab.json": '{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}',
+        "merges.txt": "#version: 0.2\na b\n",
+        "chat_template.jinja": "{{ messages[0].content }}\n!",
+    }
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text, **options)
+    return folder
+
+
+def behaviour(tokenizer):
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "ab"}], tokenize=False)
+    return tokenizer("aab")["input_ids"], tokenizer.eos_token_id, tokenizer.model_max_length, chat
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}])
+def test_neither_windows_nor_a_copy_changes_a_tokenizer(options, tmp_path):
+    folder, expected = gpt2_files(tmp_path / "語彙 1", **options), ([0, 2], 3, 9, "ab\n!")
+    assert behaviour(load_tokenizer(folder)) == expected
+    copy_tokenizer(folder, tmp_path)
+    assert not (tmp_path / "config.json").exists()
+    assert behaviour(AutoTokenizer.from_pretrained(tmp_path)) == expected
 
 
 def test_has_tokenizer(tmp_path):

@@ -17,6 +17,7 @@ from blockloom.specs.families.tensors import Part, TensorTable, gate_and_up, qkv
 from blockloom.specs.kinds import RopeSpec
 
 from ...model import Model
+from .. import context
 from ..links import table_links
 from ..stored import Outgoing
 
@@ -87,8 +88,9 @@ def architecture(spec: ModelSpec) -> str:
     return name
 
 
-def add_settings(writer: Any, spec: ModelSpec) -> None:
-    config = (LLAMA if writer.arch == "llama" else JAMBA).to_config(spec)
+def add_settings(writer: Any, model: Model) -> None:
+    spec = model.spec
+    config = (LLAMA if writer.arch == "llama" else JAMBA).to_config(spec) | context.declared(model)
     writer.add_name(spec.name)
     writer.add_vocab_size(spec.vocab_size)
     writer.add_context_length(config["max_position_embeddings"])

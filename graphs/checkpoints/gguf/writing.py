@@ -50,7 +50,7 @@ def write_gguf(
         tokenizer = load_tokenizer(folder)
 
     writer = gguf.GGUFWriter(None, arch)
-    add_settings(writer, model.spec)
+    add_settings(writer, model)
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[weights]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_vocabulary(writer, tokenizer, model.spec.vocab_size, model.generation)

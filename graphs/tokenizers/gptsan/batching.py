@@ -1,10 +1,13 @@
 """Truncating, padding and packaging rows of ids."""
 
+from numbers import Integral
 from typing import Any, Self
 
 from blockloom.specs.errors import InputError
 
 Rows = dict[str, list[list[int]]]
+
+MAX_PADDED = 2**25
 
 
 class Encoding(dict[str, Any]):
@@ -24,12 +27,12 @@ class Encoding(dict[str, Any]):
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
+    if not isinstance(value, str | int | None) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_size(name: str, value: Any) -> None:
-    if value is not None and (not hasattr(value, "__index__") or value < 1):
+    if value is not None and (not isinstance(value, Integral) or int(value) < 1):
         raise InputError(f"{name} must be a positive integer, got {value!r}")
 
 
@@ -50,6 +53,8 @@ def truncate(first: list[int], second: list[int], limit: int, strategy: Any, sid
 
 
 def pad(rows: Rows, width: int, pad_id: int, side: str) -> None:
+    if width * len(rows["input_ids"]) > MAX_PADDED:
+        raise InputError(f"padding each row to {width:,} tokens passes the limit of {MAX_PADDED:,} for a batch")
     for name, field in rows.items():
         for index, row in enumerate(field):
             filler = [pad_id if name == "input_ids" else 0] * (width - len(row))

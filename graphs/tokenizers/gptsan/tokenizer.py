@@ -3,6 +3,8 @@
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +102,7 @@ class GPTSanTokenizer:
         check_choice("truncation", truncation, _TRUNCATIONS)
         check_size("max_length", max_length)
         check_size("pad_to_multiple_of", pad_to_multiple_of)
-        limit = max_length or self.model_max_length
+        limit = int(max_length or self.model_max_length)
         if truncation is None:
             truncation = max_length is not None and not padding
 
@@ -119,7 +121,7 @@ class GPTSanTokenizer:
             width = limit if padding == "max_length" else max(map(len, rows["input_ids"]))
             if width >= NO_LIMIT:
                 raise InputError('padding="max_length" needs max_length')
-            width += -width % (pad_to_multiple_of or 1)
+            width += -width % int(pad_to_multiple_of or 1)
             batching.pad(rows, width, self.pad_token_id, padding_side or self.padding_side)
         if return_token_type_ids is False:
             del rows["token_type_ids"]
@@ -174,21 +176,27 @@ class GPTSanTokenizer:
         self, token_ids_0: Sequence[int], token_ids_1: Sequence[int] | None = None
     ) -> list[int]:
         """1 for the prefix, which is all that precedes the first sequence's separator, and 0 after it."""
-        separator = self.sep_token_id
-        prefix = token_ids_0.index(separator) if separator in token_ids_0 else 0
-        return [1] * prefix + [0] * (len(token_ids_0) + len(token_ids_1 or ()) - prefix)
+        separator, first, second = (
+            self.sep_token_id,
+            as_ids(token_ids_0),
+            as_ids(() if token_ids_1 is None else token_ids_1),
+        )
+        prefix = first.index(separator) if separator in first else 0
+        return [1] * prefix + [0] * (len(first) + len(second) - prefix)
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         find, unknown = self._vocabulary.ids.get, self._vocabulary.ids[self.unk_token]
-        return find(tokens, unknown) if isinstance(tokens, str) else [find(token, unknown) for token in tokens]
+        return (
+            find(tokens, unknown) if isinstance(tokens, str) else [find(token, unknown) for token in _strings(tokens)]
+        )
 
     def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
         tokens, indices = self._vocabulary.tokens, as_ids(ids)
         for index in (min(indices), max(indices)) if indices else ():
             if not 0 <= index < len(tokens):
                 raise InputError(f"token id {index} is out of range: the vocabulary has {len(tokens)} tokens")
-        if isinstance(ids, int):
-            return tokens[ids]
+        if isinstance(ids, Integral):
+            return tokens[indices[0]]
         skipped = set(self.all_special_ids if skip_special_tokens else ())
         return [tokens[index] for index in indices if index not in skipped]
 
@@ -196,7 +204,7 @@ class GPTSanTokenizer:
         return Detokenizer(self._vocabulary.emoji_examples)
 
     def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
-        return self.detokenizer().feed(map(_string, tokens), final=True)
+        return self.detokenizer().feed(_strings(tokens), final=True)
 
     def decode(
         self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
@@ -251,14 +259,19 @@ class GPTSanTokenizer:
         """Write a folder that `load_tokenizer` and transformers 4.40.2 both read. Returns the files' paths."""
         folder = Path(save_directory).expanduser()
         files = self._vocabulary.files() | {"tokenizer_config.json": self._settings.to_json()}
+        drafts = {name: folder / f".{name}.partial" for name in files}
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for name, content in files.items():
-                draft = folder / f".{name}.partial"
-                draft.write_bytes(content.encode())
+            for name, draft in drafts.items():
+                draft.write_bytes(files[name].encode())
+            for name, draft in drafts.items():  # only now, so that a full disk leaves the old files together
                 draft.replace(folder / name)
         except OSError as error:
             raise CheckpointError(f"{folder}: cannot save the tokenizer ({error.strerror})") from error
+        finally:
+            for draft in drafts.values():
+                with suppress(OSError):
+                    draft.unlink()
         return tuple(str(folder / name) for name in files)
 
 
@@ -266,6 +279,13 @@ def _string(text: Any) -> str:
     if not isinstance(text, str):
         raise InputError(f"expected text, got {type(text).__name__}: {reprlib.repr(text)}")
     return text
+
+
+def _strings(tokens: Any) -> Iterable[str]:
+    try:
+        return map(_string, tokens)
+    except TypeError:
+        raise InputError(f"expected tokens, got {type(tokens).__name__}: {reprlib.repr(tokens)}") from None
 
 
 def _checked(text: Any) -> str:
