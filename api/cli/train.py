@@ -71,9 +71,13 @@ def train(
     if torch.distributed.is_initialized() and torch.distributed.get_rank():
         return
     if as_json:
-        summary = {"model": result.model.spec.name, "path": str(output), "history": result.history}
-        print_json(summary | {"trained_parameters": result.trained_parameters})
+        summary = {
+            "model": result.model.spec.name,
+            "path": str(output),
+            "trained_parameters": result.trained_parameters,
+        }
+        print_json(summary | {"history": [at.model_dump() for at in result.history]})
         return
-    rows = [(f"{at['step']:,}", f"{at['loss']:.4f}", f"{at['accuracy']:.1%}") for at in result.history]
+    rows = [(f"{at.step:,}", f"{at.loss:.4f}", f"{at.accuracy:.1%}") for at in result.history]
     print_table(rows, ("step", "held-out loss", "accuracy"), right=(0, 1, 2))
     print_table([(f"Trained {result.trained_parameters:,} parameters; the model is in {output}",)])

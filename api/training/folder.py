@@ -5,13 +5,16 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed.checkpoint as dcp
+from pydantic import ValidationError
 from torch import Tensor
 
 from blockloom.graphs.checkpoints.atomic import replacing_file
+from blockloom.specs.base import Frozen
 from blockloom.specs.errors import CheckpointError, InputError
 from blockloom.specs.loading import CONFIG, MANIFEST
 from blockloom.specs.sources import read_json
@@ -19,9 +22,24 @@ from blockloom.specs.sources import read_json
 from .trainer import Trainer
 
 RECORD = "training.json"
-VERSION = 1
 
 _STATE = "training-state"
+
+
+class Progress(Frozen):
+    """The held-out scores after a step."""
+
+    step: int
+    loss: float
+    accuracy: float
+
+
+class _Record(Frozen):
+    format_version: Literal[1]
+    run: dict[str, Any]
+    step: int = 0
+    finished: bool = False
+    history: tuple[Progress, ...] = ()
 
 
 class RunFolder:
@@ -29,27 +47,31 @@ class RunFolder:
 
     def __init__(self, path: Path, run: dict[str, Any], trainer: Trainer) -> None:
         self.path, self.trainer, self.leads = path, trainer, trainer.ranks.rank == 0
-        self.record = {"format_version": VERSION, "run": run, "step": 0, "finished": False, "history": []}
-        if (path / RECORD).exists():
-            self.record = self._read(run)
-        elif taken := [name for name in (MANIFEST, CONFIG, _STATE) if (path / name).exists()]:
+        self.record = _Record(format_version=1, run=run)
+        found = self._read() if (path / RECORD).exists() else None
+        if found and (found.step or found.run == run):  # a run that saved nothing has nothing to lose
+            self._require_same(found.run, run)
+            self.record = found
+        elif taken := [name for name in (MANIFEST, CONFIG) if (path / name).exists()]:
             raise InputError(f"{path}: already holds {taken[0]}, which training would overwrite; choose another folder")
         trainer.ranks.wait()
         self.update()
 
     def update(self, **changes: Any) -> None:
         """Change the record, then drop the state that it no longer names."""
-        self.record |= changes
+        record = self.record = _Record(**dict(self.record) | changes)
         if self.leads:
             with replacing_file(self.path / RECORD) as draft:
-                draft.write_text(json.dumps(self.record, indent=2) + "\n")
-            if self.record["finished"] or not self.record["step"]:
-                shutil.rmtree(self.path / _STATE, ignore_errors=True)
-            for state in set((self.path / _STATE).glob("*")) - {self._state(self.record["step"])}:
-                shutil.rmtree(state, ignore_errors=True)
+                draft.write_text(json.dumps(record.model_dump(), indent=2) + "\n")
+            needed = self._state(record.step) if record.step and not record.finished else None
+            for state in (self.path / _STATE).glob("[0-9]*"):
+                if state != needed:
+                    shutil.rmtree(state, ignore_errors=True)
+            with suppress(OSError):
+                (self.path / _STATE).rmdir()
         self.trainer.ranks.wait()
 
-    def save(self, history: list[dict[str, Any]]) -> None:
+    def save(self, history: list[Progress]) -> None:
         # As safetensors: the default writer's index is a pickle, and so could run code.
         state = self._state(self.trainer.step)
         writer = dcp.HuggingFaceStorageWriter(str(state), save_distributed=True)
@@ -57,7 +79,7 @@ class RunFolder:
         self.update(step=self.trainer.step, history=history)
 
     def restore(self) -> None:
-        self.trainer.go_to(self.record["step"])
+        self.trainer.go_to(self.record.step)
         if self.trainer.step:
             state = self._state(self.trainer.step)
             _transfer(dcp.load, self.trainer.state(), state, storage_reader=dcp.HuggingFaceStorageReader(str(state)))
@@ -65,18 +87,20 @@ class RunFolder:
     def _state(self, step: int) -> Path:
         return self.path / _STATE / str(step)
 
-    def _read(self, run: dict[str, Any]) -> dict[str, Any]:
-        found = read_json(self.path / RECORD)
-        if found.get("format_version") != VERSION or any(type(found.get(k)) != type(v) for k, v in self.record.items()):  # noqa: E721
-            raise CheckpointError(f"{self.path / RECORD}: not the record of a training run in format {VERSION}")
-        if changed := [key for key, value in run.items() if found["run"].get(key) != value]:
-            was, now = found["run"].get(changed[0]), run[changed[0]]
-            detail = "" if isinstance(now, dict) else f" ({was}, not {now})"
-            raise InputError(
-                f"{self.path}: holds a run that differs in its {changed[0]}{detail}; repeat that run's arguments to"
-                " resume it, or choose another folder"
-            )
-        return found
+    def _read(self) -> _Record:
+        try:
+            return _Record.model_validate(read_json(self.path / RECORD))
+        except ValidationError:
+            raise CheckpointError(f"{self.path / RECORD}: not the record of a training run in format 1") from None
+
+    def _require_same(self, stored: dict[str, Any], run: dict[str, Any]) -> None:
+        for key, value in run.items():
+            if stored.get(key) != value:
+                detail = "" if isinstance(value, dict) else f" ({stored.get(key)}, not {value})"
+                raise InputError(
+                    f"{self.path}: holds a run that differs in its {key}{detail}; repeat that run's arguments to"
+                    " resume it, or choose another folder"
+                )
 
 
 def _transfer(move: Callable[..., Any], tensors: dict[str, Tensor], place: Path, **storage: Any) -> None:

@@ -22,10 +22,10 @@ from blockloom.specs.loading import SpecSource
 from blockloom.specs.model import describe
 from blockloom.specs.sources import Source
 
-from .folder import RunFolder
+from .folder import Progress, RunFolder
 from .settings import TaskSettings, TrainingSettings
 from .tasks import load_task
-from .trainer import Score, Trainer
+from .trainer import Trainer
 
 _EVALUATIONS = 10  # in a run, unless the caller says how often
 _SAVE_SECONDS = 60  # at most this much work is lost to a kill, unless saving is slow
@@ -37,16 +37,16 @@ class TrainingResult:
     """The trained model, in eval mode, and its held-out scores as they went."""
 
     model: Model
-    history: list[dict[str, Any]]  # the step, and the validation `loss` and `accuracy` there
+    history: list[Progress]  # the `step`, and the validation `loss` and `accuracy` there
     trained_parameters: int
 
     @property
-    def before(self) -> Score:
-        return Score(self.history[0]["loss"], self.history[0]["accuracy"])
+    def before(self) -> Progress:
+        return self.history[0]
 
     @property
-    def after(self) -> Score:
-        return Score(self.history[-1]["loss"], self.history[-1]["accuracy"])
+    def after(self) -> Progress:
+        return self.history[-1]
 
 
 def train(
@@ -88,12 +88,12 @@ def train(
             run = {"spec": model.spec.to_dict(), "data": task.fingerprint} | settings.model_dump(mode="json")
             folder = RunFolder(Path(output).expanduser(), run | {"starting weights": start}, trainer)
         say = progress if trainer.ranks.rank == 0 else lambda message: None
-        if folder and folder.record["finished"]:
+        if folder and folder.record.finished:
             say(f"{output} holds this run, finished")
+            saved = load(folder.path)
             if model is source and trainer.ranks.count == 1:
-                model.load_state_dict(load(folder.path).state_dict())
-                return TrainingResult(model, folder.record["history"], trained)
-            return TrainingResult(load(folder.path), folder.record["history"], trained)
+                model.load_state_dict(saved.state_dict())
+            return TrainingResult(saved, list(folder.record.history), trained)
         history = _loop(trainer, folder, eval_every or -(-settings.steps // _EVALUATIONS), say)
         whole = trainer.ranks.whole(model).eval()
         if folder:
@@ -105,13 +105,13 @@ def train(
         return TrainingResult(whole, history, trained)
 
 
-def _loop(trainer: Trainer, folder: RunFolder | None, eval_every: int, say: Callable[[str], None]) -> list[Any]:
+def _loop(trainer: Trainer, folder: RunFolder | None, eval_every: int, say: Callable[[str], None]) -> list[Progress]:
     steps, tokens = trainer.settings.steps, trainer.settings.batch_size * trainer.task.length
-    history = list(folder.record["history"]) if folder else []
+    history = list(folder.record.history) if folder else []
 
     def evaluate() -> None:
         score = trainer.evaluate()
-        history.append({"step": trainer.step} | asdict(score))
+        history.append(Progress(step=trainer.step, **asdict(score)))
         say(f"step {trainer.step}/{steps}: held-out loss {score.loss:.4f}, accuracy {score.accuracy:.1%}")
 
     if folder:

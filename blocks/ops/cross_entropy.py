@@ -24,6 +24,4 @@ def _forward(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return (scales[:, 0] - chosen + scales[:, 1].log()).where(counted, 0).sum(), scales
 
 
-_kernels = differentiable(
-    _forward, lambda _, d_loss, *kept: (cpu.cross_entropy_backward(*kept, d_loss),), cross_entropy
-)
+_kernels = differentiable(_forward, lambda _, *given: (cpu.cross_entropy_backward(*given),), cross_entropy)

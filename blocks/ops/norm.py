@@ -16,6 +16,4 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-_kernels = differentiable(
-    lambda *inputs: (cpu.norm(*inputs),), lambda _, d_y, *inputs: cpu.norm_backward(*inputs, d_y), rms_norm
-)
+_kernels = differentiable(lambda *inputs: (cpu.norm(*inputs),), lambda _, *given: cpu.norm_backward(*given), rms_norm)

@@ -64,7 +64,7 @@ def _trained(kernels: ModuleType) -> Callable[..., tuple[Tensor, ...]]:
     return differentiable(
         lambda *inputs: tuple(forward(*inputs)),
         lambda _, d_y, *kept: tuple(backward(*kept[:8], kept[9], kept[-1], d_y)),  # the inputs, counts and starts
-        lambda *inputs: selective_scan(*inputs[:8], inputs[8].clone(), inputs[9]),
+        lambda *inputs: selective_scan(*[tensor.clone() for tensor in inputs]),  # it advances the state
     )
 
 

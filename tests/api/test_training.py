@@ -191,6 +191,11 @@ bl.train({mixture(NOISY).to_dict()}, "mqar", {str(tmp_path)!r}, **{SHORT})"""
         with pytest.raises(bl.CheckpointError, match="cannot load the training state"):
             bl.train(mixture(NOISY), "mqar", stopped, **SHORT)
 
+    def test_a_run_that_saved_nothing_gives_way(self, tmp_path):
+        with pytest.raises(Diverged):
+            bl.train(mixture(), "mqar", tmp_path, **SHORT | {"learning_rate": 1e30})
+        assert bl.train(mixture(), "mqar", tmp_path, **SHORT).after.step == 6
+
     def test_a_checkpoint_is_never_overwritten(self, tmp_path):
         bl.save(bl.build(mixture()), tmp_path)
         with pytest.raises(bl.InputError, match="choose another folder"):
@@ -237,7 +242,7 @@ def test_two_ranks_train_as_one_process_does_and_either_resumes_the_other(tmp_pa
     start = bl.build(spec).state_dict()
     for name in ("begun by one", "begun by two"):
         history = json.loads((tmp_path / name / "training.json").read_text())["history"]
-        assert [at["loss"] for at in history] == pytest.approx([at["loss"] for at in whole.history], rel=1e-5)
+        assert [at["loss"] for at in history] == pytest.approx([at.loss for at in whole.history], rel=1e-5)
         for key, tensor in bl.load(tmp_path / name).state_dict().items():
             expected = whole.model.state_dict()[key]
             assert (tensor - expected).norm() <= 1e-3 * (expected - start[key]).norm(), key

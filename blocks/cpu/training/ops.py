@@ -68,7 +68,7 @@ def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
-def norm_backward(x: Tensor, weight: Tensor, eps: float, d_out: Tensor) -> tuple[Tensor, Tensor]:
+def norm_backward(d_out: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     d_x, sums = x.new_empty(x.shape), x.new_zeros(_parts(x), len(weight))
     given = *with_strides(x), weight, x.new_full((), eps), d_out
     launch(".training.glue:norm_backward", len(sums), *given, d_x, sums, *x.shape)
@@ -106,7 +106,7 @@ def softmax_scales(logits: Tensor, targets: Tensor) -> Tensor:
     return out
 
 
-def cross_entropy_backward(logits: Tensor, targets: Tensor, scales: Tensor, d_loss: Tensor) -> Tensor:
+def cross_entropy_backward(d_loss: Tensor, logits: Tensor, targets: Tensor, scales: Tensor) -> Tensor:
     d_x = logits.new_empty(logits.shape)
     launch(".training.glue:cross_entropy_backward", _parts(logits), logits, targets, scales, d_loss, d_x, *logits.shape)
     return d_x
