@@ -13,7 +13,7 @@ from blockloom.graphs.inputs import check_room
 from blockloom.graphs.model import Model
 from blockloom.graphs.tokenizers import TextStream, Tokenizer
 from blockloom.specs.cost import require_count
-from blockloom.specs.errors import InputError
+from blockloom.specs.errors import BackendError, InputError
 
 from .prompts import Prompts, encode, is_one_text, is_ragged, is_text, left_mask, own_tokenizer, pad_left
 from .quantize import Quantize, inference_copy
@@ -217,7 +217,14 @@ class Engine:
                 modes.enter_context(torch.no_grad())
             if torch.is_autocast_enabled(device):
                 modes.enter_context(torch.autocast(device, enabled=False))
-            yield
+            try:
+                yield
+            except (KeyboardInterrupt, BackendError):
+                if self.backend == "inductor":  # Ctrl-C kills its C++ compiler too, and it would remember the failure
+                    from torch._inductor.utils import clear_caches
+
+                    clear_caches()
+                raise
 
     def _take_over(self, rows: int, entries: int) -> Batch:
         """Empty rows. A stream that has not finished keeps a copy of its own, to go on from."""
