@@ -123,7 +123,8 @@ class Scorer:
     def score(self, texts: Sequence[tuple[list[int], int]], stride: int) -> Scores:
         """Of each text's ids, those from the given index on."""
         length = self.runner.cache.max_length
-        self.sums, self.misses = torch.zeros(2, len(texts), dtype=torch.float64, device="cpu")
+        with torch.inference_mode(False):  # as it is when they are added to
+            self.sums, self.misses = (torch.zeros(len(texts), dtype=torch.float64, device="cpu") for _ in range(2))
         windows = [w for text, (ids, first) in enumerate(texts) for w in _windows(text, ids, first, length, stride)]
         self._descend(list(_branches(windows, 0, 0, may_fork=True)), None, _FORKS)
         counts = torch.tensor([len(ids) - first for ids, first in texts], dtype=torch.int64, device="cpu")

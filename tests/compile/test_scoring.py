@@ -91,6 +91,8 @@ def test_perplexity_is_the_exponential_of_the_models_loss(engine, model):
     assert engine.perplexity(batch.masked_fill(~mask, -1), attention_mask=mask) == pytest.approx(expected)
     assert engine.perplexity(batch[0]) == engine.perplexity(batch[0].tolist()) == engine.perplexity(batch[:1].numpy())
     assert engine.score([]).counts.tolist() == []
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert engine.perplexity(batch, attention_mask=mask) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
