@@ -1,0 +1,112 @@
+"""lm-evaluation-harness through the engine gives what its own `hf` model gives for the same checkpoint."""
+
+import json
+import sys
+from functools import partialmethod
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tiny import mixture, random_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import blockloom as bl
+
+lm_eval = pytest.importorskip("lm_eval")
+
+from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.tasks import TaskManager  # noqa: E402
+
+from blockloom.adapters import harness  # noqa: E402
+
+ROOT = Path(__file__).parents[2]
+TASKS = ["everyday_choice", "everyday_generation", "everyday_perplexity"]
+
+
+@pytest.fixture(autouse=True)
+def local_data(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path_factory.getbasetemp() / "datasets")
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """A small Llama that reads characters after a start token."""
+    vocabulary = ["<s>", "</s>", "\n", *map(chr, range(32, 127))]
+    letters = Tokenizer(models.WordLevel({token: index for index, token in enumerate(vocabulary)}, "?"))
+    letters.pre_tokenizer, letters.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    letters.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}reply:"
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(vocabulary), eos_token_id=1, initializer_range=0.3, **sizes)
+    folder = tmp_path_factory.mktemp("llama")
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def answers(model, arguments, tasks=TASKS, **options):
+    manager = TaskManager(include_path="examples/harness", include_defaults=False)
+    run = lm_eval.simple_evaluate(
+        model, arguments, tasks, device="cpu", task_manager=manager, bootstrap_iters=0, **options
+    )
+    return torch.utils._pytree.tree_leaves([[s["resps"] for s in run["samples"][task]] for task in tasks])
+
+
+@pytest.mark.parametrize(
+    ("max_length", "options"),
+    [(400, {"batch_size": 5}), (60, {"limit": 4}), (400, {"apply_chat_template": True, "limit": 3})],
+    ids=["whole", "in windows", "as chats"],
+)
+def test_every_answer_equals_the_hf_models(checkpoint, max_length, options):
+    arguments = f"pretrained={checkpoint},max_length={max_length}"
+    expected = answers("hf", arguments, **options)
+    assert {type(answer) for answer in expected} == {float, bool, str}
+    expected = [pytest.approx(answer, rel=1e-5) if isinstance(answer, float) else answer for answer in expected]
+    assert answers("blockloom", f"{arguments},backend=eager", **options) == expected
+
+
+def test_rows_stop_at_their_own_strings_and_requests_keep_their_order(checkpoint):
+    model = harness.BlockloomLM(bl.load(checkpoint), backend="eager")
+    prompts = ["a", "a longer one", "mid"]
+    free = model.generate_until([Instance("generate_until", {}, (p, {"max_gen_toks": 12}), 0) for p in prompts])
+    assert free == [bl.Engine(model.model, 1, 40, "eager").generate(prompt, 12) for prompt in prompts]
+    stop = free[1][3:5]
+    settings = [{"until": [stop], "max_gen_toks": 12}, {"max_gen_toks": 2}]
+    requests = [Instance("generate_until", {}, (p, each), 0) for p in prompts for each in settings]
+    assert model.generate_until(requests) == [cut for t in free for cut in (t.split(stop)[0], t[:2])]
+
+
+def test_a_model_that_no_family_expresses_is_scored_with_gptsans_tokenizer():
+    tokenizer = bl.load_tokenizer(ROOT / "tests" / "golden" / "tokenizer")
+    model = random_model(mixture({"vocab_size": len(tokenizer)}))
+    adapter = harness.BlockloomLM(model, tokenizer, backend="eager")
+    ((value, _),) = adapter.loglikelihood([Instance("loglikelihood", {}, ("織田は、", "あい"), 0)])
+    expected = bl.Engine(model, 1, 80, "eager", tokenizer=tokenizer).score("あい", "織田は、")
+    assert value == pytest.approx(expected.log_likelihoods.item())
+    with pytest.raises(bl.InputError, match="max_gen_toks of 80 leaves no room"):
+        adapter.generate_until([Instance("generate_until", {}, ("あ", {"max_gen_toks": 80}), 0)])
+    with pytest.raises(bl.InputError, match="batch_size"):
+        harness.BlockloomLM(model, tokenizer, batch_size="many")
+    with pytest.raises(bl.InputError, match="does not take peft"):
+        harness.BlockloomLM(model, tokenizer, peft="folder")
+
+
+def test_the_command_writes_the_harnesss_results_and_names_errors(checkpoint, tmp_path, monkeypatch, capsys):
+    def run(source):
+        arguments = ["--model_args", f"pretrained={source},backend=eager", "--tasks", "examples/harness/choice.yaml"]
+        monkeypatch.setattr(sys, "argv", ["harness", *arguments, "--limit", "2", "--output_path", str(tmp_path)])
+        harness.main()
+
+    unindexed = partialmethod(TaskManager.__init__, include_defaults=False)  # listing its own tasks takes seconds
+    monkeypatch.setattr(TaskManager, "__init__", unindexed)
+    run(checkpoint)
+    (results,) = tmp_path.rglob("results*.json")
+    assert "acc,none" in json.loads(results.read_text())["results"]["everyday_choice"]
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path)
+    assert "holds neither" in capsys.readouterr().err

@@ -1,0 +1,193 @@
+"""A model that no family can express, under transformers' own `generate`, `pipeline` and `Trainer`."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny import VOCABULARY, mixed_batch, mixture, random_model, tokens
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import blockloom as bl
+from blockloom.specs import GenerationSettings
+from blockloom.testing import assert_close
+
+CAUSAL = {"prefix_lm": False, "spout": None}
+LEFT = torch.arange(6) >= torch.tensor([[0], [4], [2]])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(mixture({"learned_positions": 200}))
+
+
+@pytest.fixture(scope="module")
+def wrapped(model):
+    return bl.to_transformers(model)
+
+
+def test_wrapping_shares_the_weights_and_changes_nothing():
+    model = random_model(mixture())
+    model.generation = GenerationSettings(temperature=0.7, eos_token_id=(3, 4))
+    before, randomness = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    wrapped = bl.to_transformers(model)
+    wrapped.init_weights()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), randomness)
+    assert list(map(id, wrapped.parameters())) == list(map(id, model.parameters()))
+    assert not wrapped.training
+    assert (wrapped.generation_config.temperature, wrapped.generation_config.eos_token_id) == (0.7, [3, 4])
+    with pytest.raises(bl.InputError, match="not a Linear"):
+        bl.to_transformers(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 9, "num_return_sequences": 2},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"num_beams": 2, "do_sample": True},
+    ],
+    ids=["greedy", "sampling", "beams", "sampled beams"],
+)
+def test_cached_generation_equals_uncached(wrapped, options):
+    results = []
+    for use_cache in (True, False):
+        torch.manual_seed(0)
+        reporting = {"return_dict_in_generate": True, "output_logits": True, "use_cache": use_cache}
+        results.append(wrapped.generate(tokens(3, 6), attention_mask=LEFT, max_new_tokens=6, **reporting, **options))
+    assert results[0].sequences.shape == (3 * options.get("num_return_sequences", 1), 12)
+    assert torch.equal(results[0].sequences, results[1].sequences)
+    assert_close(torch.stack(results[0].logits), torch.stack(results[1].logits), 1e-6)
+
+
+def test_the_beams_of_a_padded_row_are_those_of_that_row_alone(wrapped):
+    batch = tokens(3, 6)
+    together = wrapped.generate(batch, attention_mask=LEFT, max_new_tokens=5, num_beams=3)
+    for row, real in enumerate(LEFT):
+        alone = wrapped.generate(batch[None, row, real], max_new_tokens=5, num_beams=3)
+        assert torch.equal(together[row, -5:], alone[0, -5:])
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_prefix_a_spout_and_a_cache_that_grows_give_the_engines_tokens(window):
+    changes = {"blocks.switch.expert_capacity": None, "learned_positions": 200, "blocks.attn.window": window}
+    model = random_model(mixture(changes | (CAUSAL if window else {})))
+    inputs = {"input_ids": tokens(3, 6), "attention_mask": LEFT}
+    if not window:
+        inputs |= {"token_type_ids": LEFT.long(), "spout": mixed_batch().spout}
+    expected = bl.Engine(model, 3, 200, "eager").generate(**inputs, max_new_tokens=75)
+    assert torch.equal(bl.to_transformers(model).generate(**inputs, max_new_tokens=75), expected)
+
+
+def test_generation_goes_on_from_embeddings_and_from_a_returned_cache(wrapped):
+    prompt, options = tokens(2, 5), {"max_new_tokens": 3}
+    first = wrapped.generate(prompt, return_dict_in_generate=True, **options)
+    embedded = wrapped.generate(inputs_embeds=wrapped.get_input_embeddings()(prompt), **options)
+    assert torch.equal(embedded, first.sequences[:, 5:])
+    (name,) = first.keys() - {"sequences"}  # the cache's, which depends on transformers' version
+    longer, cache = torch.cat([first.sequences, prompt], 1), first[name]
+    assert torch.equal(wrapped.generate(longer, **{name: cache}, **options), wrapped.generate(longer, **options))
+
+
+def test_beams_on_trained_weights_equal_transformers_own():
+    try:
+        model = bl.load("HuggingFaceTB/SmolLM2-135M-Instruct", "float32")
+    except bl.CheckpointError as error:
+        if "the hub did not serve it" not in str(error):
+            raise
+        pytest.skip(str(error))
+    tokenizer = bl.load_tokenizer(model.tokenizer_folder, padding_side="left")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model.tokenizer_folder, dtype=torch.float32)
+    inputs = tokenizer(["The capital of France is", "Once upon"], padding=True, return_tensors="pt")
+    options = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 5, **inputs}
+    assert torch.equal(bl.to_transformers(model).generate(**options), reference.generate(**options))
+
+
+def test_what_cannot_work_is_refused(wrapped):
+    with pytest.raises(ValueError, match=r"(?i)assisted"):
+        wrapped.generate(tokens(1, 4), max_new_tokens=3, prompt_lookup_num_tokens=2)
+    with pytest.raises(bl.InputError, match="not a DynamicCache"):
+        wrapped(tokens(1, 4), past_key_values=transformers.DynamicCache())
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
+
+
+def test_a_pipeline_continues_a_batch_of_texts(wrapped, tokenizer):
+    texts = ["w5 w6 w7 w8", "w9"]
+    pipeline = transformers.pipeline("text-generation", model=wrapped, tokenizer=tokenizer, device="cpu")
+    results = pipeline(texts, max_new_tokens=5, do_sample=False, batch_size=2)
+    for text, (result,) in zip(texts, results, strict=True):
+        ids = wrapped.generate(tokenizer(text, return_tensors="pt")["input_ids"], max_new_tokens=5)
+        assert result["generated_text"] == text + tokenizer.decode(ids[0, -5:], skip_special_tokens=True)
+
+
+def examples():
+    """Rows with very different numbers of labels, so that a mean of means would be wrong."""
+    ids, mask = tokens(8, 9), torch.arange(9) < torch.tensor([[9], [2], [3], [8], [2], [2], [9], [5]])
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+
+def trainer_for(model, folder, data=None, tokenizer=None, **options):
+    pytest.importorskip("accelerate")
+    data = data or examples()
+    rows = [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
+    defaults = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **defaults | options)
+    return transformers.Trainer(
+        bl.to_transformers(model),
+        arguments,
+        transformers.default_data_collator,
+        rows,
+        rows,
+        processing_class=tokenizer,
+    )
+
+
+def test_accumulated_batches_give_the_loss_and_the_step_of_one_large_batch(tmp_path):
+    model, expected = (random_model(mixture()) for _ in range(2))
+    loss = expected.train()(**examples()).loss
+    loss.backward()
+    torch.optim.SGD(expected.parameters(), 0.1).step()
+    trainer = trainer_for(model, tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    assert trainer.train().training_loss == pytest.approx(loss.item())
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.eval()(**examples()).loss.item())
+    assert trainer.predict(trainer.eval_dataset).predictions.shape == (8, 9, VOCABULARY)
+
+
+def test_smoothed_labels_are_shifted(tmp_path, model):
+    loss = trainer_for(model, tmp_path, label_smoothing_factor=1e-9).evaluate()["eval_loss"]
+    assert loss == pytest.approx(model(**examples()).loss.item())
+
+
+def test_a_checkpoint_resumes_and_loads(tmp_path, tokenizer):
+    spec = mixture({"head.tied": True, "blocks.moe.balance_loss_weight": 0.1})
+    options = {"optim": "adamw_torch", "max_steps": 3, "per_device_train_batch_size": 2, "tokenizer": tokenizer}
+    model, resumed = random_model(spec), bl.build(spec, dtype=torch.float64)
+    trainer_for(model, tmp_path, save_strategy="steps", save_steps=2, **options).train()
+    trainer = trainer_for(resumed, tmp_path, **options)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    trainer.model.generation_config.eos_token_id = 7
+    trainer.model.save_pretrained(tmp_path / "gathered", state_dict=trainer.model.state_dict())
+    assert bl.load(tmp_path / "gathered").generation.eos_token_id == (7,)
+    for loaded in (bl.load(tmp_path / "checkpoint-3"), trainer.model.from_pretrained(tmp_path / "gathered").model):
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert bl.load_tokenizer(tmp_path / "checkpoint-3")("w5 w6")["input_ids"] == [5, 6]
+
+
+def test_a_classifier_trains(tmp_path):
+    model, data = random_model(mixture({"head.num_labels": 3})), examples() | {"labels": torch.arange(8) % 3}
+    before = model(**data).loss.item()
+    trainer = trainer_for(model, tmp_path, data, learning_rate=1e-3)
+    assert trainer.train().training_loss == pytest.approx(before)
+    assert trainer.evaluate()["eval_loss"] < before
