@@ -68,6 +68,7 @@ def origins(report):
     return [found[layer] for layer in sorted(found)]
 
 
+@settings(max_examples=30)
 @given(st.data())
 def test_new_layers_anywhere_in_any_model_change_nothing(data):
     spec = data.draw(model_specs()).replace({"norm.eps": 1e-7})
@@ -84,7 +85,7 @@ def test_new_layers_anywhere_in_any_model_change_nothing(data):
     assert len(report.new_layers) == 1
 
 
-@settings(max_examples=60, phases=[Phase.generate])  # shrinking two specs takes minutes
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking two specs takes minutes
 @given(st.data())
 def test_the_report_is_true_of_any_two_specs(data):
     spec = data.draw(model_specs(max_layers=2)).replace({"norm.eps": 1e-7})

@@ -136,6 +136,7 @@ def test_bom_and_crlf_change_nothing(folder, small):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
+        ("vocab.txt", lambda data: b"  \n" + data, "line 1 is empty"),
         ("vocab.txt", lambda data: b"", "line 1 is empty"),
         ("vocab.txt", lambda data: b"\xff" + data, "not UTF-8"),
         ("vocab.txt", lambda data: data[:2000], "cut short"),

@@ -23,8 +23,8 @@ class Vocabulary:
     def read(cls, folder: Path) -> "Vocabulary":
         path = folder / "vocab.txt"
         lines = read_text(path).rstrip("\n").split("\n")  # splitlines() would also break at U+2028 and the like
-        if "" in lines:
-            raise CheckpointError(f"{path}: line {lines.index('') + 1} is empty")
+        if blank := [number for number, line in enumerate(lines, 1) if not line.strip(" \t")]:  # it would shift the ids
+            raise CheckpointError(f"{path}: line {blank[0]} is empty")
         spellings = [[line] if line == "," else line.split(",") for line in lines]
         ids = {word: index for index, words in enumerate(spellings) for word in words if word}
         classes, examples = _read_emoji(folder / "emoji.json")
