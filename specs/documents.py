@@ -23,6 +23,7 @@ _M = TypeVar("_M", bound=BaseModel)
 
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 _MERGE = "tag:yaml.org,2002:merge"
+_FENCED = "remove the ``` lines of Markdown"
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}]|[^\s\[\]{},:"]+')
 
 
@@ -176,7 +177,8 @@ def json_document(content: bytes, origin: str, budget: Budget) -> Document:
     except UnicodeDecodeError as error:
         raise fault(origin, f"not valid JSON ({error})", "save it as UTF-8 text") from None
     except json.JSONDecodeError as error:
-        fix = "JSON has double quotes, no comments and no trailing commas"
+        fix = _FENCED if error.doc.startswith("```") else "use double quotes, and no comments or trailing commas"
+        fix = fix if error.doc.strip() else "the file is empty"
         raise fault(origin, f"not valid JSON ({error.msg}, at column {error.colno})", fix, error.lineno) from None
     except RecursionError:
         raise fault(origin, f"not valid JSON (nested more than {MAX_DEPTH} deep)", "flatten it") from None
@@ -235,6 +237,8 @@ def _yaml_error(error: YAMLError, origin: str) -> SpecError:
     elif odd := re.search("[\u00a0\u3000]", text):  # pasted from a web page, or typed in Japanese
         number = text.count("\n", 0, odd.start()) + 1
         fix = f"line {number} has a no-break or wide space, which YAML reads as a letter"
+    elif "'`'" in problem:
+        fix = _FENCED
     elif r"'\t'" in problem:
         fix = "use spaces, not tabs"
     else:

@@ -57,7 +57,7 @@ def _band(spec: "ModelSpec", layers: range, rows: dict[str, str], left: int, top
 
 
 def _colours(spec: "ModelSpec") -> dict[str, str]:
-    colours = {}
+    colours: dict[str, str] = {}
     for slot, palette in _COLOURS.items():
         names = [name for name in spec.uses if spec.blocks[name].slot == slot]
         colours |= {name: palette[turn % len(palette)] for turn, name in enumerate(names)}

@@ -14,6 +14,7 @@ from .problems import MAX_REPORTED, Conflicts, FieldPath, Problem, listed, neare
 
 _MAPPING = "Input should be a mapping", "write it as `{field: value, ...}`"
 _LIST = "Input should be a list", "put it in [brackets], or start each entry with `- `"
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
 # For each type of error: our message, where pydantic's would speak of Python, and the fix.
 _WORDS: dict[str, tuple[str | None, str]] = {
     "model_type": _MAPPING,
@@ -79,7 +80,7 @@ def _bad_value(details: ErrorDetails) -> Problem:
     fix = fix.format(**context) if context and kind in _WORDS and not kind.endswith("_type") else fix
     if kind == "literal_error" and isinstance(value, str):
         fix = suggest(value, re.findall(r"'([^']*)'", context["expected"])) or fix
-    elif kind in ("int_type", "float_type") and isinstance(value, str) and re.fullmatch(r"\d{1,20}", value):
+    elif kind in ("int_type", "float_type") and isinstance(value, str) and _NUMBER.fullmatch(value):
         fix = "remove the quotes"
     elif kind == "int_type" and isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         fix = f"write {int(value)}"

@@ -11,9 +11,8 @@ from .documents import Document, Place, json_document, read_document
 from .documents import parse_yaml as parse_yaml
 from .errors import BlockloomError, CheckpointError, SpecError
 from .extending import extend
-from .families import spec_from_config
+from .families import FAMILIES, spec_from_config
 from .limits import MAX_CONFIG_BYTES, MAX_EXTENDS, Budget, bounded, read_bytes
-from .limits import MAX_SPEC_BYTES as MAX_SPEC_BYTES
 from .model import ModelSpec, parse_spec
 from .problems import Problem, clip, fault, listed, nearest, report, shown
 from .sources import Source, fetch, is_hub_id, read_json
@@ -138,6 +137,8 @@ def _resolve(document: Document, folder: Path, chain: list[str], budget: Budget)
     data, origin = document.data, document.files[0]
     if not isinstance(data, dict):
         raise fault(origin, "a spec is a mapping of fields", "start with one, such as `hidden_size: 512`", 1)
+    if "architectures" in data and "model_type" not in data:
+        raise fault(origin, "a transformers config needs a `model_type`", f"add one of: {listed(FAMILIES)}", 1)
     if "model_type" in data:
         try:
             spec = spec_from_config(data, origin)
@@ -161,7 +162,7 @@ def _resolve(document: Document, folder: Path, chain: list[str], budget: Budget)
     if (real := os.path.realpath(path)) in chain:
         cycle = " -> ".join(os.path.basename(file) for file in [*chain[chain.index(real) :], real])
         raise refused(f"a cycle: {cycle}", "remove one of these links")
-    if len(chain) > MAX_EXTENDS:
+    if len(chain) >= MAX_EXTENDS:
         raise refused(f"more than {MAX_EXTENDS} files extend one another", "merge some of them")
     if os.path.isdir(path):
         return extend(_of_folder(path, str(path)), document)

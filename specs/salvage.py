@@ -57,7 +57,8 @@ def hidden_conflicts(model: type["ModelSpec"], data: Any, known: Sequence[Proble
         if in_doubt(("head",)):
             head = HeadSpec.model_construct(**sound(HeadSpec, data.get("head"), "head"))
             yield from (problem.under("head") for problem in head.conflicts())
-        parts = sound(model, data) | {"blocks": blocks, "schedule": Schedule.model_construct(**rules)}
+        parts = sound(model, data)
+        parts.update(blocks=blocks, schedule=Schedule.model_construct(**rules))
         yield from model.model_construct(**parts).conflicts()
 
     if not _is_plain(data.get("schedule")):
@@ -72,7 +73,7 @@ def _mapping(value: Any) -> dict[Any, Any]:
 
 def _is_plain(schedule: Any) -> bool:
     """Whether it is dicts and lists, and not the objects or sets that pydantic takes in their place."""
-    slots = list(schedule.values()) if isinstance(schedule, dict) else [None]
+    slots: list[Any] = list(schedule.values()) if isinstance(schedule, dict) else [None]
     return all(isinstance(rules, list) for rules in slots) and not any(
         isinstance(rule, Rule) or not isinstance(_mapping(rule).get("pattern") or [], list)
         for rules in slots

@@ -21,7 +21,8 @@ def full_schema(kinds: Iterable[str]) -> Schema:
     block: Any = reduce(operator.or_, map(spec_class, kinds))
     blocks: Any = dict[str, block]
     field: Any = blocks, Field(description=ModelSpec.model_fields["blocks"].description)
-    schema = create_model("ModelSpec", __base__=ModelSpec, __doc__=ModelSpec.__doc__, blocks=field).model_json_schema()
+    model = create_model("ModelSpec", __base__=ModelSpec, __doc__=ModelSpec.__doc__, blocks=field)
+    schema = model.model_json_schema()
     for definition in schema["$defs"].values():
         if kind := definition["properties"].get("kind"):
             kind.setdefault("description", definition.get("description", "The kind of block."))

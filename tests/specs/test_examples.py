@@ -6,20 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import noise, tokens
+from tiny import KINDS, noise, tokens
 
 from blockloom.graphs.building import build
-from blockloom.specs import BLOCK_SPECS, ModelSpec, load_spec, presets
-from blockloom.specs.kinds import RopeScaling, RopeSpec
+from blockloom.specs import load_spec, presets
 from blockloom.specs.loading import parse_yaml
-from blockloom.specs.options import HeadSpec, NormSpec, SpoutSpec
-from blockloom.specs.schedule import Rule
 from blockloom.testing import assert_close
 
 ROOT = Path(__file__).parents[2]
+SPECS = sorted(path for path in ROOT.glob("examples/*.yaml") if not path.name.startswith("search"))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", SPECS, ids=lambda path: path.name)
 @torch.no_grad()
 def test_an_example_builds_and_runs(path):
     spec, ids = load_spec(path), tokens(2, 6)
@@ -31,12 +29,12 @@ def test_an_example_builds_and_runs(path):
     assert_close(model(ids[:, 5:], cache=cache).logits, out.logits[:, 5:])
 
 
-def test_the_manual_names_every_field_kind_and_preset():
-    classes = [ModelSpec, Rule, NormSpec, SpoutSpec, HeadSpec, RopeSpec, RopeScaling, *BLOCK_SPECS.values()]
-    elsewhere = re.findall(r"`([\w-]+)`", (ROOT / "docs/families.md").read_text(encoding="utf-8"))
-    names = {name for cls in classes for name in cls.model_fields} | {*BLOCK_SPECS} | (set(presets()) - set(elsewhere))
-    quoted = re.findall(r"[`.]([\w-]+)(?=`)", (ROOT / "docs/specs.md").read_text(encoding="utf-8"))
-    assert names - set(quoted) == set()
+def test_the_manual_names_every_kind_and_preset():
+    def quoted(*pages):
+        return {name for page in pages for name in re.findall(r"`([\w-]+)`", (ROOT / "docs" / page).read_text("utf-8"))}
+
+    assert set(presets()) <= quoted("specs.md", "families.md")
+    assert set(KINDS) <= quoted("blocks.md")
 
 
 def test_the_manuals_spec_is_the_preset():

@@ -1,0 +1,120 @@
+"""`validate`, `inspect` on several specs, and the picture of a schedule."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+import blockloom as bl
+from blockloom.cli import main
+
+SVG = "{http://www.w3.org/2000/svg}"
+HOSTILE = '[b]</text><x a="&\x1b[2J\u202e\nerror: 名'
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_validate_reports_on_every_source(run, tmp_path):
+    (tmp_path / "bad.yaml").write_text("extends: jamba-7m\nblocks:\n  attn: {num_kv_head: 2}\nnum_layers: true\n")
+    (tmp_path / "cut.yaml").write_text("extends: jamba-7m\nblocks: {spare: {kind: mamba}}\n")
+    sources = "bad.yaml", "missing.yaml", "cut.yaml", "jamba-7m"
+    code, out, err = run("validate", *sources)
+    assert code == 2
+    assert "error: bad.yaml, line 3: blocks.attn.num_kv_head: unknown field; did you mean `num_kv_heads`?\n" in err
+    assert "bad.yaml: 2 errors\nerror: missing.yaml: no such file" in err
+    assert out.startswith("note: cut.yaml, line 2: blocks.spare: the block is never used")
+    assert out.endswith("cut.yaml: valid, with 1 note\njamba-7m: valid\n")
+
+    code, out, err = run("validate", *sources, "--json")
+    results = json.loads(out)["results"]
+    assert (code, err, [each["valid"] for each in results]) == (2, "", [False, False, True, True])
+    assert results[0]["errors"][1] == {
+        "file": "bad.yaml",
+        "line": 4,
+        "field": "num_layers",
+        "message": "Input should be a valid integer, not true",
+        "fix": "write a whole number",
+    }
+    assert run("validate", "cut.yaml")[0] == 0
+
+
+def test_validate_blames_an_override_on_the_option(run):
+    code, _, err = run("validate", "jamba-7m", "--set", "blocks.experts.num_experts=1", "--set", "schedule.ffn.5.use=x")
+    assert code == 2
+    assert "error: --set: blocks.experts: top_k (2) is more than num_experts (1)" in err
+    assert "error: --set: cannot set schedule.ffn.5.use" in err
+
+
+def test_inspect_compares_specs(run):
+    names = "jamba-7m", "gptsan-240m"
+    rows = [line.split() for line in run("inspect", *names)[1].splitlines()]
+    assert list(names) in rows
+    assert ["parameters", "7,228,056", "236,738,048"] in rows
+    assert ["attention", "1", "8", "layers"] in rows
+    together = json.loads(run("inspect", *names, "--json")[1])
+    assert together == [json.loads(run("inspect", name, "--json")[1]) for name in names]
+
+
+def test_inspect_shows_what_devices_hold(run):
+    arguments = "inspect", "jamba-mini", "--devices", 8, "--device-memory", "80GiB"
+    assert "--tensor-parallel 8" in run(*arguments)[1]
+    assert json.loads(run(*arguments, "--json")[1])["devices"]["device_memory"] == 80 * 2**30
+
+
+@pytest.mark.parametrize("layers", [4, 128])
+def test_the_picture_has_a_cell_for_each_placed_block(run, tmp_path, layers):
+    assert run("inspect", "jamba-7m", "--set", f"num_layers={layers}", "--svg", "a.SVG")[0] == 0
+    spec, picture = bl.load_spec("jamba-7m").replace({"num_layers": layers}), (tmp_path / "a.SVG").read_text("utf-8")
+    assert picture == spec._repr_svg_()
+    cells = [cell for cell in ElementTree.fromstring(picture).iter(f"{SVG}rect") if len(cell)]
+    expected = [f"layer {placed.layer}: {placed.name} ({placed.block.kind})" for placed in spec.placements]
+    assert sorted(cell[0].text for cell in cells) == sorted(expected)
+    assert len({(cell.get("x"), cell.get("y")) for cell in cells}) == len(cells)
+
+
+def test_a_forgotten_file_name_overwrites_no_spec(run, tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: gpt2")
+    assert run("inspect", "--svg", "a.yaml", "jamba-7m")[0] == 2
+    assert (tmp_path / "a.yaml").read_text() == "extends: gpt2"
+
+
+def test_names_stay_text(run, tmp_path):
+    blocks = {HOSTILE: {"kind": "mamba"}, HOSTILE * 2: {"kind": "mamba"}}
+    data = {"extends": "jamba-7m", "name": HOSTILE, "blocks": blocks, "schedule.mixer.0.use": HOSTILE}
+    (tmp_path / "a.json").write_text(json.dumps(data))
+    (tmp_path / "b.json").write_text(json.dumps(data | {HOSTILE: 1, "schedule.ffn.0.use": HOSTILE[1:]}))
+    for arguments in ("inspect", "a.json", "gpt2", "--svg", "a.svg"), ("validate", "a.json"), ("validate", "b.json"):
+        text = "".join(run(*arguments)[1:])
+        assert r'[b]</text><x a="&\x1b[2J\u202e\nerror: 名' in text
+        assert text.replace("\n", "").isprintable()
+    root = ElementTree.parse(tmp_path / "a.svg").getroot()
+    assert {element.tag.removeprefix(SVG) for element in root.iter()} == {"svg", "rect", "text", "path", "title"}
+    assert root.find(f"{SVG}text").text.startswith("[b]</text><x")
+
+
+def test_commands_on_specs_import_nothing_heavy(tmp_path):
+    script = """
+import sys
+from blockloom.cli import main
+for line in "--help", "validate jamba-mini", "schema", "inspect jamba-mini gpt2 --svg a.svg --device-memory 8GiB":
+    try:
+        main(line.split())
+    except SystemExit as stop:
+        assert stop.code == 0, line
+heavy = {"torch", "transformers", "optuna", "numba", "numpy", "huggingface_hub"} & set(sys.modules)
+assert not heavy, heavy
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
