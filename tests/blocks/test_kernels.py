@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels import launching, layouts, noise, threads
+from launching import launching, layouts, noise, threads
 
 from blockloom.blocks import ops
 from blockloom.blocks.cpu import target

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels import launching, layouts, noise, threads
+from launching import launching, layouts, noise, threads
 from tiny import mixture, random_model, tokens
 from torch.utils.checkpoint import checkpoint
 
