@@ -97,9 +97,10 @@ class Model(nn.Module):
 
     def units(self) -> dict[str, list[nn.Module]]:
         """The modules that a device map places together."""
-        first = [module for module in (self.embedding, self.positions, self.spout) if module is not None]
-        rest: list[list[nn.Module]] = [[layer] for layer in self.layers]
-        groups = [[*first, self.head], *rest] if self.spec.head.tied else [first, *rest, [self.head]]
+        first: list[nn.Module] = [module for module in (self.embedding, self.positions, self.spout) if module]
+        groups: list[list[nn.Module]] = [first, *([layer] for layer in self.layers), [self.head]]
+        if self.spec.head.tied:
+            first += groups.pop()
         return dict(zip(units(self.spec), groups, strict=True))
 
     def bring(self, x: Tensor, device: torch.device) -> Tensor:

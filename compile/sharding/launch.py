@@ -1,7 +1,7 @@
 """Joining the processes that `torchrun` started."""
 
-import atexit
 import os
+import weakref
 from datetime import timedelta
 
 import torch
@@ -30,7 +30,7 @@ def join(device: Device | None) -> torch.device:
             dist.init_process_group(backend, timeout=TIMEOUT)
         else:  # gloo beside it, for what lives on the host
             dist.init_process_group(f"cpu:gloo,{place.type}:{backend}", timeout=TIMEOUT, device_id=place)
-        atexit.register(_leave)
+        weakref.finalize(dist, _leave)  # at exit, after the engines: NCCL waits for the CUDA graphs that use it
     return place
 
 

@@ -5,8 +5,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from blockloom.blocks import Block, Linear, build_block
+from blockloom.blocks import Block, Linear, Norm, build_block
+from blockloom.graphs.layers import Vocabulary
 from blockloom.graphs.model import Model
+from blockloom.specs.errors import SpecError
 from blockloom.specs.sharding import Shard, Split
 
 from .modules import LinearPart, NormPart, Summed, VocabularyPart
@@ -36,19 +38,18 @@ def split_skeleton(model: Model, shard: Shard) -> set[int]:
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if (part := parts.get(name)) is not None:
             if part.whole != tensor.shape:
-                raise ValueError(f"the registered split gives {name} the shape {part.whole}, not {tuple(tensor.shape)}")
+                raise SpecError(f"the registered split gives {name} the shape {part.whole}, not {tuple(tensor.shape)}")
             path, _, attribute = name.rpartition(".")
             held = tensor.new_empty(part.shape)
-            setattr(model.get_submodule(path), attribute, nn.Parameter(held, False) if _learned(tensor) else held)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            setattr(model.get_submodule(path), attribute, nn.Parameter(held, False) if is_parameter else held)
     model.requires_grad_(False).shard = shard
     return sizes
 
 
-def _learned(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter)
-
-
 def _become(module: nn.Module, kind: type[_M]) -> _M:
+    if type(module) not in (Linear, Norm, Vocabulary):  # its own methods would be lost
+        raise SpecError(f"a registered split can name a plain Linear or Norm, not a {type(module).__name__}")
     module.__class__ = kind  # a checkpoint's links already hold the module
     assert isinstance(module, kind)
     return module
@@ -66,6 +67,8 @@ def _add_sums(block: Block, split: Split, shard: Shard) -> None:
     later = split.experts_summed_before
     for name, described in split.maps.items():
         linear, stack = _become(block.get_submodule(name), LinearPart), described.experts is not None
+        if described.bias != (linear.bias is not None):  # or every rank would add it
+            raise SpecError(f"the split of {block.spec.kind} must give {name} bias={not described.bias}")
         if stack and shard.expert_parallel > 1:
             linear.stand_at(shard.place("expert_parallel")[0])
         if not isinstance(described.inputs, int):

@@ -20,7 +20,7 @@ def read_ranges(stored: Stored, view: Tensor, ranges: Sequence[Sequence[range]])
 
 def _read_view(stored: Stored, view: Tensor) -> Tensor:
     """One read for each unbroken stretch."""
-    order = sorted(range(view.ndim), key=lambda axis: (view.shape[axis] > 1, -view.stride(axis)))
+    order = sorted(range(view.ndim), key=lambda axis: (view.shape[axis] > 1, -view.stride()[axis]))
     view = view.permute(order)  # as the file has them
     outer, stretch = view.ndim, 1
     while outer and (view.shape[outer - 1] == 1 or view.stride(outer - 1) == stretch):

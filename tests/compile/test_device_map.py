@@ -114,6 +114,17 @@ def test_a_seed_gives_the_same_weights_on_any_devices(far):
     torch.testing.assert_close(spread, bl.build(EVERY_KIND).state_dict(), rtol=0, atol=0)
 
 
+def test_gradients_cross_devices_and_a_tied_head_stays_with_the_embedding(far):
+    spec, batch = EVERY_KIND.replace({"head.tied": True}), mixed_batch()
+    partly = MAP | {"layers.6": "cpu"}  # training that layer asks autocast about its device, and it doesn't know meta
+    spread, whole = (bl.build(spec, dtype="float64", device_map=device_map) for device_map in (partly, None))
+    assert spread.head.norm.weight.device == CPU
+    for model in (spread, whole):
+        model(**batch.inputs(), labels=batch.input_ids).loss.backward()
+    for ours, theirs in zip(spread.parameters(), whole.parameters(), strict=True):
+        assert_close(ours.grad.cpu(), theirs.grad, 1e-9)
+
+
 def test_the_map_in_jambas_manual_is_accepted(cards, large):
     manual = {f"model.layers.{index}": index // 9 for index in range(72)}
     manual |= {"model.embed_tokens": 0, "model.final_layernorm": 7, "lm_head": 7}

@@ -1,7 +1,5 @@
 """The torch-free plan against models laid out on the meta device, and the layouts that are refused."""
 
-import json
-
 import pytest
 import torch
 from ranks import EVERY_KIND
@@ -64,10 +62,10 @@ def test_the_report_says_what_does_not_fit_or_divide(capsys):
     print_device_report(device_report(bl.load_spec("jamba-large"), 8, "80GiB"))
     print_device_report(device_report(bl.load_spec("jamba-3b"), 8, "1GiB"))
     out = capsys.readouterr().out
-    assert out.splitlines()[2].split() == "--tensor-parallel 8 each 92.81 GiB 27.35 MiB does not fit".split()
+    assert " ".join(out.splitlines()[2].split()) == "--tensor-parallel 8 each 92.81 GiB 27.35 MiB does not fit"
     assert "Not --tensor-parallel 8: blocks.attn has num_heads = 20" in out
     assert device_report(bl.load_spec("gpt2"), 2, "1GB")["layouts"][0]["longest_context"] == 1024
-    assert json.dumps(device_report(bl.load_spec("mamba-130m"), 2, "1GB")["layouts"][0]["longest_context"]) == "null"
+    assert device_report(bl.load_spec("mamba-130m"), 2, "1GB")["layouts"][0]["longest_context"] is None
     for size in ("lots", "-1GiB", "80 gigs", "1,5GB", ""):
         with pytest.raises(bl.InputError, match="must be a size"):
             device_report(EVERY_KIND, 2, size)
@@ -102,6 +100,10 @@ def test_a_kind_splits_once_it_has_an_entry(monkeypatch):
         return Split(maps={"up": Map(width, [inner, inner]), "down": Map([inner], width)})
 
     assert laid_out(spec, Shard(2)).layers[0]["ffn"].block.up.weight.shape == torch.Size([384, 128])
+    with pytest.raises(bl.SpecError, match="must give up bias=True"):
+        laid_out(spec.replace({"blocks.dense.bias": True}), Shard(2))
+    with pytest.raises(bl.SpecError, match=r"up\.weight the shape \(768, 128\), not \(384, 128\)"):
+        laid_out(spec.replace({"blocks.dense.gated": False}), Shard(2))
 
 
 def test_processes_that_would_each_run_the_whole_model_are_told_so(monkeypatch, capsys):

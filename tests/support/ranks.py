@@ -107,6 +107,7 @@ def logits_and_tokens_equal_one_process(folder):
         for settings in ({"temperature": 0}, {"temperature": 1.5, "seed": 3}):
             actual, expected = (engine.generate(tokens(3, 5), 6, **settings) for engine in engines(part, whole))
             assert torch.equal(actual, expected)
+        assert_close(*(engine.score(tokens(4, 9)).log_likelihoods for engine in engines(part, whole)), 1e-9)
 
 
 @check
