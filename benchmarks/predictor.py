@@ -57,6 +57,5 @@ for name in predicted[0]:
     pairs = np.array([[speeds[name] for speeds in side] for side in (predicted, measured)])
     errors = abs(pairs[0] / pairs[1] - 1)
     correlation = np.corrcoef(pairs.argsort().argsort())[0, 1]  # Spearman's
-    print(
-        f"{name}: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}, rank correlation {correlation:.3f}"
-    )
+    median = statistics.median(errors)
+    print(f"{name}: median error {median:.1%}, worst {max(errors):.1%}, rank correlation {correlation:.3f}")

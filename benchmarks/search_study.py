@@ -37,7 +37,11 @@ def remember_training() -> None:
     def learn(spec, *settings):
         if (design := design_of(spec)) not in runs:
             runs[design] = tee((replace(stage, model=None) for stage in quality.learn(spec, *settings)), 1)[0]
-        return copy.copy(runs[design])
+        try:
+            yield from copy.copy(runs[design])
+        except Exception:
+            del runs[design]
+            raise
 
     judging.learn = learn
 
@@ -100,7 +104,7 @@ def main():
             designs[candidate.design] = candidate.metrics | predictor.predict(candidate.spec)
 
     def scaled(trial):
-        """Test accuracy, and the logarithms of cache and speed: 0 at half as good as the space's worst, 1 at its best."""
+        """Test accuracy, then cache and speed in logarithms: 0 at half as good as the space's worst, 1 at its best."""
         point = [trial.metrics["test_accuracy"]]
         for name, power in (("cache_bytes", -1), ("decode_speed", 1)):
             values = [metrics[name] ** power for metrics in designs.values()]

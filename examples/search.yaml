@@ -3,9 +3,10 @@
 version: 1
 base:
   name: recall
-  vocab_size: 64
+  vocab_size: 32
   hidden_size: 64
   num_layers: 2
+  init_std: 0.1
   blocks:
     ssm:   {kind: mamba}
     attn:  {kind: attention, num_heads: 2, rope: true}
@@ -32,6 +33,6 @@ constraints:
   parameters: {max: 150k}
 workload: {context: 4096, dtype: bfloat16}
 
-task: {data: mqar, length: 32, pairs: 8}
-training: {steps: 300, batch_size: 32}
-learning_rates: [0.003, 0.01]
+task: {data: mqar, length: 20, pairs: 6}
+training: {steps: 600, batch_size: 32}
+learning_rates: [0.0025, 0.008, 0.025]  # attention learns this task at the lowest, and Mamba at the highest

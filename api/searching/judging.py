@@ -104,5 +104,4 @@ class Judge:
             return []
         goals = {name: direction for name, direction in self.goals.items() if name not in QUALITIES}
         complete = [other for other in others if other.status == "complete"]
-        no_dearer = (costs(complete, goals) <= costs([trial], goals)).all(1)
-        return [other.curve for other, is_rival in zip(complete, no_dearer, strict=True) if is_rival]
+        return [other.curve for other in complete if (costs([other], goals) <= costs([trial], goals)).all()]

@@ -101,5 +101,7 @@ def _table(result: Result) -> str:
     rows = [result.row(trial) for trial in result.trials]
     columns = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in [columns, *([row.get(c) for c in columns] for row in rows)])
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     return text.getvalue()

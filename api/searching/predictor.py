@@ -32,13 +32,13 @@ from blockloom.specs.model import parse_spec
 
 from .candidates import brief, design_of, digest
 from .space import Space, Workload
-from .timing import Stopwatch, code_version, machine_name, in_turns, speeds
+from .timing import Stopwatch, code_version, in_turns, machine_name, speeds
 
 _VERSION = 1  # of the stored measurements
 _FOOTPRINTS = {"prefill": [2**19, 2**23, 2**27], "decode": [2**power for power in range(19, 29)]}
 _ROUNDS = 5
 _PROBE_VOCABULARY = 1024  # a larger head would drown a small block's time
-_PROBE_BYTES, _PROBE_LAYERS = 2**20, 8  # a small block is stacked, up to either of these
+_STACK_BYTES, _STACK_LAYERS = (2**20, 2**22, 2**26), 8  # a block is stacked to fill each size, up to this depth
 _FEW = 4  # values of a field that are each worth measuring
 
 _STUB = parse_block({"kind": "mlp", "intermediate_size": 16})  # every probe has one, since no model is empty
@@ -147,10 +147,17 @@ class Predictor:
         around = {phase: np.array(curve) for phase, curve in self._timed(bare).items()}
         if len(probe.placements) == 1:
             return around
-        block = probe.placements[1].block
-        layers = max(1, min(_PROBE_LAYERS, _PROBE_BYTES // max(1, self._footprint(probe) - self._footprint(bare))))
-        stacked = self._timed(_probe(outer, block, layers))
-        return {phase: np.maximum(np.array(stacked[phase]) - around[phase], 0) / layers for phase in around}
+        block, size = probe.placements[1].block, max(1, self._footprint(probe) - self._footprint(bare))
+        own: dict[str, np.ndarray] = {}
+        # A deeper stack divides the noise, but cannot stand for a model that is smaller than itself.
+        for layers in sorted({max(1, min(_STACK_LAYERS, room // size)) for room in _STACK_BYTES}):
+            stack = _probe(outer, block, layers)
+            for phase, curve in self._timed(stack).items():
+                each = np.maximum(np.array(curve) - around[phase], 0) / layers
+                own[phase] = np.where(
+                    np.array(_FOOTPRINTS[phase]) >= self._footprint(stack), each, own.get(phase, each)
+                )
+        return own
 
     def _timed(self, probe: ModelSpec) -> Curves:
         key = digest([self.key, design_of(probe), [_source(block) for block in probe.blocks.values()]])

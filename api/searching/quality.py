@@ -19,7 +19,8 @@ from blockloom.training import Diverged, Score, Task, Trainer
 from .space import Space
 
 _STAGES = 4
-_MARGIN = 1.1  # a loss this many times another's is clearly behind it
+_JUMPED = 1.5  # a rate with this many times the best one's loss has missed the jump; on the plateau, high rates trail
+_BEHIND = 1.1  # a design with this many times a rival's loss, each at its best rate, is clearly behind it
 _RIVALS = 2  # one may have been lucky
 
 
@@ -54,7 +55,7 @@ def learn(spec: ModelSpec, space: Space, task: Task, device: torch.device) -> It
         trainers = sorted(scores, key=lambda trainer: scores[trainer].loss)
         best = trainers[0]
         if space.early_stopping:
-            close = [trainer for trainer in trainers if scores[trainer].loss <= _MARGIN * scores[best].loss]
+            close = [trainer for trainer in trainers if scores[trainer].loss <= _JUMPED * scores[best].loss]
             trainers = close if stage < _STAGES - 1 else [best]
         test = best.evaluate("test") if stage == _STAGES else None
         yield Stage(best.settings.learning_rate, best.model, scores[best], test)
@@ -78,4 +79,4 @@ def is_weak(curve: Sequence[float], rivals: Sequence[Sequence[float]]) -> bool:
     if not _STAGES // 2 <= stage < _STAGES:
         return False
     outlook = curve[-1] - max(0, curve[-2] - curve[-1]) * (_STAGES - stage)
-    return sum(curve[-1] > _MARGIN * rival[stage - 1] and outlook > rival[-1] for rival in rivals) >= _RIVALS
+    return sum(curve[-1] > _BEHIND * rival[stage - 1] and outlook > rival[-1] for rival in rivals) >= _RIVALS

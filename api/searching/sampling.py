@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from .dimensions import Choices, Dimension
+from .dimensions import Choices, Coordinate, Dimension
 from .results import Goals, Trial
 from .space import Point, Space
 
@@ -53,7 +53,7 @@ def draws(space: Space, generator: random.Random) -> Iterator[Point]:
     for _ in range(DRAWS // 20 if is_small else DRAWS):
         yield {path: dimension.draw(generator) for path, dimension in space.vary.items()}
     if is_small:
-        everything = list(product(*(axis or () for axis in axes)))
+        everything: list[tuple[Coordinate, ...]] = list(product(*(axis or () for axis in axes)))
         generator.shuffle(everything)
         yield from (dict(zip(space.vary, coordinates, strict=True)) for coordinates in everything)
 

@@ -182,7 +182,8 @@ class _Worker:
         for trial in trials:
             trial.measured = measured.get(trial.design, {})
         dropped: Counter[str] = sum((Counter(trial.dropped) for trial in trials), Counter())
-        return Result(judge.space, judge.goals, trials, self.folder.path, predictor and predictor.machine, dropped)
+        machine = predictor.machine if predictor else None
+        return Result(judge.space, judge.goals, trials, self.folder.path, machine, dropped)
 
     def _measure(self, store: Store, result: Result) -> None:
         if (predictor := self.judge.predictor) is None:

@@ -28,7 +28,7 @@ _LEAD = 16  # the tokens of its prompt
 
 def machine_name(device: torch.device, backend: str) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} {CPU_NAME}"
-    return f"{name} ({device.type}, {os.cpu_count()} CPUs), {torch.get_num_threads()} threads, {backend}"
+    return f"{name} ({device.type}, {torch.get_num_threads()} of {os.cpu_count()} threads, {backend})"
 
 
 @cache

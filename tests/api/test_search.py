@@ -183,7 +183,7 @@ def test_the_best_rate_is_kept_and_scored_on_both_splits(tmp_path):
 
 
 def test_a_rate_on_the_plateau_gets_time_to_jump(monkeypatch):
-    curves = {0.1: [3.4, 3.3, 3.2, 3.1], 0.2: [3.5, 3.5, 0.5, 0.1], 0.3: [4.5, 0, 0, 0]}
+    curves = {0.1: [3.4, 3.3, 3.2, 3.1], 0.2: [4, 4, 0.5, 0.1], 0.3: [5.5, 0, 0, 0]}
     reached = {}
 
     class Scripted:
