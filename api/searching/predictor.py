@@ -9,7 +9,6 @@ import contextlib
 import inspect
 import json
 import math
-from collections import Counter
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -83,16 +82,16 @@ class Predictor:
 
     def predict(self, source: SpecSource) -> dict[str, float]:
         spec = load_spec(source)
-        outer = {k: v for k, v in brief(spec).items() if k not in ("name", "blocks", "schedule", "spout", "prefix_lm")}
-        outer["num_layers"] = 1
-        counts: Counter[BlockSpec | None] = Counter(placed.block for placed in spec.placements)
-        counts.update({None: 1, _STUB: -1})  # the embedding, the head and the engine's own work are timed with a stub
-        parts = [(count, self._part(outer, block)) for block, count in counts.items() if count]
+        inner = {"name", "num_layers", "blocks", "schedule", "spout", "prefix_lm"}
+        outer = spec.model_dump(mode="json", exclude_defaults=True, exclude=inner)
+        around = self._part(outer, None)  # the embedding, the head and the engine's own work, timed with a stub
+        parts = [(1, around), (-1, self._part(outer, _STUB))]
+        parts += [(count, self._part(outer, spec.blocks[name])) for name, count in spec.uses.items()]
         footprint = math.log(self._footprint(spec))
         times = {}
         for phase, footprints in _FOOTPRINTS.items():
             curve = np.sum([count * part[phase] for count, part in parts], axis=0)
-            floor = self._part(outer, None)[phase] / 2  # differences of noisy timings could fall below zero
+            floor = around[phase] / 2  # differences of noisy timings could fall below zero
             times[phase] = float(np.interp(footprint, np.log(footprints), np.maximum(curve, floor)))
         return speeds(self.workload, **times)
 
@@ -154,9 +153,8 @@ class Predictor:
             stack = _probe(outer, block, layers)
             for phase, curve in self._timed(stack).items():
                 each = np.maximum(np.array(curve) - around[phase], 0) / layers
-                own[phase] = np.where(
-                    np.array(_FOOTPRINTS[phase]) >= self._footprint(stack), each, own.get(phase, each)
-                )
+                fits = np.array(_FOOTPRINTS[phase]) >= self._footprint(stack)
+                own[phase] = np.where(fits, each, own.get(phase, each))
         return own
 
     def _timed(self, probe: ModelSpec) -> Curves:
@@ -175,7 +173,7 @@ class Predictor:
         return self._curves[key]
 
     def _time(self, probe: ModelSpec) -> Curves:
-        self.progress(f"Timing {probe.name} at width {probe.hidden_size}, once for this machine")
+        self.progress(f"Timing {probe.name} at width {probe.hidden_size}")
         self.probes_timed += 1
         watch, own = Stopwatch(probe, self.workload, self.device, self.backend, self.progress), self._footprint(probe)
         ballast = torch.ones(_FOOTPRINTS["decode"][-1] // 4, device=self.device)
@@ -195,7 +193,7 @@ def _probe(outer: dict[str, Any], block: BlockSpec | None, layers: int) -> Model
     if block is not None:
         blocks[block.kind] = block
         schedule[block.slot].append({"use": block.kind, "start": 1})
-    name, depth = (block.kind, 1 + layers) if block else ("the embedding and head", 1)
+    name, depth = (f"{layers} × {block.kind}", 1 + layers) if block else ("the embedding and head", 1)
     return parse_spec(outer | {"name": name, "num_layers": depth, "blocks": blocks, "schedule": schedule}, "probe")
 
 

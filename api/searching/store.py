@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import optuna
+from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from blockloom.specs.errors import InputError
@@ -40,7 +41,7 @@ def open_store(
             if not study.user_attrs and not study.trials:
                 study.set_user_attr("blockloom", {"format_version": STUDY_VERSION, "space": dict(fingerprint)})
         _check(study.user_attrs.get("blockloom"), fingerprint, f"{database.label}: the study {name!r}")
-        yield Store(database, study, sieve, goals)
+        yield Store(database, storage, study, sieve, goals)
 
 
 def _check(header: Any, fingerprint: Mapping[str, str], what: str) -> None:
@@ -55,8 +56,10 @@ def _check(header: Any, fingerprint: Mapping[str, str], what: str) -> None:
 
 
 class Store:
-    def __init__(self, database: Database, study: optuna.Study, sieve: Sieve, goals: Goals) -> None:
-        self.database, self.study, self.sieve, self.goals = database, study, sieve, goals
+    def __init__(
+        self, database: Database, storage: RDBStorage, study: optuna.Study, sieve: Sieve, goals: Goals
+    ) -> None:
+        self.database, self.storage, self.study, self.sieve, self.goals = database, storage, study, sieve, goals
         self.worker = uuid.uuid4().hex
         self._finished: dict[int, Trial] = {}
         database.acquire(self.worker, wait=True)
@@ -99,10 +102,11 @@ class Store:
         return self.database.locked(f"study {self.study.study_name}")
 
     def _finish(self, trial: Trial) -> None:
-        stored = self.study.get_trials(deepcopy=False)[trial.number]
-        if stored.state.is_finished():
+        if self.study.get_trials(deepcopy=False)[trial.number].state.is_finished():  # this worker was taken for dead
             return
-        optuna.Trial(self.study, stored._trial_id).set_user_attr("outcome", {f: getattr(trial, f) for f in _OUTCOME})
+        study_id = self.storage.get_study_id_from_name(self.study.study_name)
+        trial_id = self.storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+        self.storage.set_trial_user_attr(trial_id, "outcome", {field: getattr(trial, field) for field in _OUTCOME})
         values = [trial.metrics[name] for name in self.goals] if trial.status == "complete" else None
         self.study.tell(trial.number, values, _STATES.get(trial.status, TrialState.FAIL))
 

@@ -71,6 +71,7 @@ def search(
             raise SpecError(f"learned_positions ({spec.learned_positions}) is below the task's length ({task.length})")
 
     worker = _Worker(judge, Sieve(space, check), Folder(Path(output).expanduser(), progress), progress)
+    worker.require_a_design()
     database = connect(storage, worker.folder.path)
     with open_store(database, name, worker.sieve, goals, _fingerprint(space, goals, task)) as store:
         return worker.run(store, trials)
@@ -114,6 +115,12 @@ class _Worker:
     def __init__(self, judge: Judge, sieve: Sieve, folder: Folder, progress: Progress) -> None:
         self.judge, self.sieve, self.folder, self.progress = judge, sieve, folder, progress
 
+    def require_a_design(self) -> None:
+        """Before the study exists, so that the corrected space is not refused as a changed one."""
+        if self._propose([]) is None:
+            problem = f"; the first invalid one: {self.sieve.first_problem}" * bool(self.sieve.first_problem)
+            raise SpecError(f"the space gave no usable design; dropped: {count_reasons(self.sieve.dropped)}{problem}")
+
     def run(self, store: Store, total: int) -> Result:
         while True:
             trials = self._trials(store)
@@ -126,9 +133,6 @@ class _Worker:
         result = self._result(store, trials)
         result.exhausted = len(trials) < total
         result.dropped += self.sieve.dropped
-        if not trials:
-            problem = f"; the first invalid one: {self.sieve.first_problem}" * bool(self.sieve.first_problem)
-            raise SpecError(f"the space gave no usable design; dropped: {count_reasons(result.dropped)}{problem}")
         self._measure(store, result)
         self.folder.write(result)
         return result

@@ -73,6 +73,7 @@ def test_an_exhausted_space_ends_with_its_reasons(tmp_path):
         bl.search(space(vary={"blocks.attn.heads": [1, 2, 3]}), tmp_path / "b")
     with pytest.raises(bl.SpecError, match="3 parameters out of bounds"):
         bl.search(space(vary=vary, constraints={"parameters": {"max": 10}}), tmp_path / "c")
+    assert len(bl.search(space(vary=vary), tmp_path / "c", 1).trials) == 1
 
 
 def test_failures_are_recorded_and_the_search_goes_on(tmp_path):
