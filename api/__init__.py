@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .adapters.transformers import to_transformers as to_transformers
     from .bench import benchmark as benchmark
     from .compile.engine import Engine as Engine
     from .compile.export import export as export
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
     from .graphs.model import Model as Model
     from .graphs.model import Output as Output
     from .graphs.tokenizers import load_tokenizer as load_tokenizer
+    from .growth import grow as grow
     from .models import build as build
     from .models import load as load
+    from .searching import search as search
     from .specs import Cost as Cost
     from .specs import ModelSpec as ModelSpec
     from .specs import estimate as estimate
@@ -27,9 +30,11 @@ if TYPE_CHECKING:
     from .specs.errors import CheckpointError as CheckpointError
     from .specs.errors import InputError as InputError
     from .specs.errors import SpecError as SpecError
+    from .training import train as train
     from .verification import verify as verify
 
 _HOMES = {
+    ".adapters.transformers": ["to_transformers"],
     ".bench": ["benchmark"],
     ".compile.engine": ["Engine"],
     ".compile.export": ["export"],
@@ -37,9 +42,12 @@ _HOMES = {
     ".graphs.checkpoints": ["save"],
     ".graphs.model": ["Model", "Output"],
     ".graphs.tokenizers": ["load_tokenizer"],
+    ".growth": ["grow"],
     ".models": ["build", "load"],
+    ".searching": ["search"],
     ".specs": ["Cost", "ModelSpec", "estimate", "load_spec", "presets"],
     ".specs.errors": ["BackendError", "BlockloomError", "CheckpointError", "InputError", "SpecError"],
+    ".training": ["train"],
     ".verification": ["verify"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

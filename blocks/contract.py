@@ -54,6 +54,7 @@ class Context:
     in_prompt: Tensor  # [B, T], true for real tokens that the caller gave, false for generated ones
     head_mask: Tensor | None = None  # [heads], for the layer that is running
     record: Record = field(default_factory=Record)
+    advances: bool = True  # false in a call without a cache, whose state nobody will read
 
 
 class Block(nn.Module):
@@ -66,6 +67,10 @@ class Block(nn.Module):
     def __init__(self, spec: Any, width: int, eps: float) -> None:
         super().__init__()
         self.spec = spec
+
+    def __call__(self, x: Tensor, state: State, context: Context) -> Any:
+        """Without a cache it works on a copy of the state, so that activation checkpointing can run it twice."""
+        return super().__call__(x, state if context.advances else {k: v.clone() for k, v in state.items()}, context)
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         """Map [B, T, W] to the same, advancing in place the `state` that the spec declares. Pads leave it untouched."""

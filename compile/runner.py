@@ -61,8 +61,9 @@ class Batch:
     tokens: Tensor  # [B, 1]: what the next decode step reads, and where it leaves its choice
     counts: Tensor  # [B]: 1 where that token is real
     noise: Tensor  # [B]
-    steps: dict[int | str, Replayed] = field(default_factory=dict)  # `greedy`, `sampled`, or a short chunk's width
+    steps: dict[int | str, Replayed] = field(default_factory=dict)  # by name, or by a short chunk's width
     chunks: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a short chunk's tokens and counts
+    last: Tensor | None = None  # [B, 1, W]: what a prompt's first new token is chosen from
 
     @property
     def rows(self) -> int:
@@ -173,11 +174,11 @@ class Runner:
         """A power of two, or all. The rows beyond a batch get no real tokens, so their state stays as it is."""
         return min(1 << (rows - 1).bit_length(), self.cache.batch_size)
 
-    def _replay(self, batch: Batch, key: int | str, step: Step) -> Tensor:
+    def _replay(self, batch: Batch, key: int | str, step: Step, advances: bool = True) -> Tensor:
         if not self.capture:
             return step()
         if key not in batch.steps:
-            rewritten = [batch.cache.states[index][name] for index, name in self._rewritten]
+            rewritten = [batch.cache.states[index][name] for index, name in self._rewritten if advances]
             batch.steps[key] = Replayed(
                 step, [batch.tokens, batch.cache.lengths, *rewritten], self.capture, self._agree
             )
@@ -199,12 +200,15 @@ class Runner:
 
     def choose(self, batch: Batch, x: Tensor) -> None:
         """Leave in the batch the tokens that follow x [B, 1, W]."""
-        self._sample(batch, self.score(x))
+        last = batch.last = x.clone() if batch.last is None else batch.last.copy_(x)
+        step = "first greedy" if self.greedy else "first sampled"
+        self._replay(batch, step, lambda: self._sample(batch, self.score(last)), advances=False)
 
-    def _sample(self, batch: Batch, logits: Tensor) -> None:
+    def _sample(self, batch: Batch, logits: Tensor) -> Tensor:
         sample(logits[:, 0], self.settings, batch.noise, batch.tokens[:, 0], self.greedy)
         if self.model.shard.ranks > 1:  # each has its own noise, and ranks that disagreed would never finish together
             batch.tokens.copy_(collectives.first(batch.tokens))
+        return logits
 
     def _batch(self, rows: int) -> Batch:
         batch = self.batches.pop(rows, None)
@@ -218,9 +222,7 @@ class Runner:
 
     def step(self, batch: Batch) -> Tensor:
         """What `decode` replays."""
-        logits = self.score(self._advance(batch, batch.tokens, batch.counts, self.generated))
-        self._sample(batch, logits)
-        return logits
+        return self._sample(batch, self.score(self._advance(batch, batch.tokens, batch.counts, self.generated)))
 
     def _layers(self, batch: Batch, x: Tensor, context: Context) -> Tensor:
         def symbolic() -> Iterator[tuple[Tensor, list[int]]]:

@@ -1,12 +1,13 @@
 """The model that a spec describes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from blockloom.blocks import Context, Record, Routing
 from blockloom.blocks.ops import activation_dtype
@@ -53,6 +54,8 @@ class Model(nn.Module):
         self.spec, self.shard = spec, WHOLE
         self.generation = GenerationSettings()
         self.tokenizer_folder: str | None = None
+        self.context_length: int | None = None  # as a checkpoint declared it; no result depends on it
+        self.gradient_checkpointing = False  # whether the backward pass runs each layer again, to save memory
         self.embedding = Vocabulary(spec.vocab_size, spec.hidden_size)
         self.positions = position_table(spec)
         shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
@@ -66,6 +69,15 @@ class Model(nn.Module):
         self.head = Head(spec)
         routed = [block for block in spec.blocks.values() if isinstance(block, RoutedSpec)]
         self._weighs_routers = any(block.balance_loss_weight or block.z_loss_weight for block in routed)
+
+    def holding(self, tensors: Mapping[str, Tensor]) -> "Model":
+        """A model like this one, but whole, around the given `state_dict`."""
+        with torch.device("meta"):
+            twin = Model(self.spec)
+        twin.load_state_dict(tensors, assign=True)
+        for name in ("generation", "tokenizer_folder", "context_length"):
+            setattr(twin, name, getattr(self, name))
+        return twin.train(self.training)
 
     @property
     def residuals(self) -> list[Residual]:
@@ -148,7 +160,9 @@ class Model(nn.Module):
             if x.device != (device := cast(Residual, residuals[0]).device):
                 x, context = self.bring(x, device), context_on(device, context)
             here = context if head_mask is None else replace(context, head_mask=head_mask[index].to(device))
-            x = layer(x, cache.states[start : start + len(residuals)], here)
+            arguments = x, cache.states[start : start + len(residuals)], here
+            reruns = self.gradient_checkpointing and torch.is_grad_enabled()
+            x = checkpoint(layer, *arguments, use_reentrant=False) if reruns else layer(*arguments)
             start += len(residuals)
             yield x
 
@@ -179,6 +193,7 @@ class Model(nn.Module):
         inputs_embeds: Tensor | None = None,
         position_ids: Tensor | None = None,
         head_mask: Tensor | None = None,
+        generated: int = 0,
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
@@ -205,15 +220,20 @@ class Model(nn.Module):
             raise InputError(
                 "with tensor_parallel, no rank has all the heads that head_mask and output_attentions need"
             )
+        require_count("generated", generated, minimum=0)
+        is_generated = generated > 0 and packing.pack(
+            torch.arange(length, device=device).expand(shape) + generated >= length
+        )
         kept = self._kept_columns(logits_to_keep, length)
         labels = None if labels is None else self._labels(labels, packing, shape)
         self._check_cache(cache, packing.counts, prefix, spout is not None, position_ids is None)
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None and self.shard.ranks == 1):
-            cache = cache or self._cache(rows, packed.shape[1] + (spout is not None))
+            advances, cache = cache is not None, cache or self._cache(rows, packed.shape[1] + (spout is not None))
             if spout is not None:
                 self.pour(spout, cache)
-            context = locate(cache.lengths, packing.counts, packed.shape[1], cache.max_length, prefix)
+            context = locate(cache.lengths, packing.counts, packed.shape[1], cache.max_length, prefix, is_generated)
+            context.advances = advances
             if position_ids is not None:
                 context.positions = position_ids
             routes = output_router_logits or (labels is not None and self._weighs_routers)

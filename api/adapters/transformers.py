@@ -11,7 +11,6 @@ from transformers.generation.utils import ALL_CACHE_NAMES, GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from blockloom.graphs.building import skeleton
 from blockloom.graphs.cache import Cache
 from blockloom.graphs.checkpoints import save
 from blockloom.graphs.losses import IGNORED
@@ -67,22 +66,12 @@ class GrowingCache:
         return new
 
 
-class _Lookup(nn.Module):
-    """From ids to `inputs_embeds`. Called as a module, the model's own embedding is a tied head."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.table, self.weight, self.dtype = model.embedding, model.embedding.weight, model.dtype
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.table.lookup(ids, self.dtype)
-
-
 class BlockloomModel(transformers.PreTrainedModel):
     """What language models and classifiers share. Its checkpoints are Blockloom's own."""
 
     config_class = BlockloomConfig
     base_model_prefix = "model"
+    supports_gradient_checkpointing = True  # transformers sets the model's attribute of that name
 
     def __init__(self, model: Model) -> None:
         spec, generation = model.spec, config_from_settings(model.generation)
@@ -103,7 +92,7 @@ class BlockloomModel(transformers.PreTrainedModel):
         """The model comes with its weights."""
 
     def get_input_embeddings(self) -> nn.Module:
-        return _Lookup(self.model)
+        return self.model.embedding
 
     @classmethod
     def from_pretrained(cls, source: Source, **options: Any) -> "BlockloomModel":  # type: ignore[override]
@@ -118,9 +107,7 @@ class BlockloomModel(transformers.PreTrainedModel):
             return
         model = copy.copy(self.model)
         if state_dict is not None:  # gathered from several processes
-            model = skeleton(model.spec, model.dtype)
-            model.load_state_dict({name.removeprefix(_PREFIX): t for name, t in state_dict.items()}, assign=True)
-            model.tokenizer_folder = self.model.tokenizer_folder
+            model = model.holding({name.removeprefix(_PREFIX): tensor for name, tensor in state_dict.items()})
         if self.can_generate():
             model.generation = settings_from_config(self.generation_config.to_dict(), str(save_directory))
         save(model, save_directory)
@@ -158,6 +145,7 @@ class BlockloomForCausalLM(BlockloomModel, transformers.GenerationMixin):
         cache: GrowingCache | None = None,
         past_key_values: GrowingCache | None = None,
         use_cache: bool | None = None,
+        generated: int = 0,
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
         output_hidden_states: bool = False,
@@ -180,6 +168,7 @@ class BlockloomForCausalLM(BlockloomModel, transformers.GenerationMixin):
             token_type_ids=token_type_ids,
             spout=None if cache and cache.columns else spout,
             inputs_embeds=inputs_embeds,
+            generated=generated,
             logits_to_keep=logits_to_keep,
             output_hidden_states=output_hidden_states,
             output_attentions=output_attentions,
@@ -198,6 +187,7 @@ class BlockloomForCausalLM(BlockloomModel, transformers.GenerationMixin):
 
     def _update_model_kwargs_for_generation(self, *arguments: Any, **named: Any) -> dict[str, Any]:
         updated = super()._update_model_kwargs_for_generation(*arguments, **named)
+        updated["generated"] = updated.get("generated", 0) + 1
         if (types := updated.get("token_type_ids")) is not None:
             types[:, -1] = 0  # transformers repeats the last type, but a new token is never part of the prefix
         return updated

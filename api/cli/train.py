@@ -27,6 +27,9 @@ def train(
     pairs: Annotated[int | None, Option(help="The pairs to recall or tokens to copy; 8 by default.")] = None,
     tokenizer: Annotated[str | None, Option(help="A tokenizer; by default the checkpoint's, or else bytes.")] = None,
     precision: Annotated[str | None, Option(help="Of matrix products: float32, or bfloat16 as on GPUs.")] = None,
+    gradient_checkpointing: Annotated[
+        bool, Option("--gradient-checkpointing", help="Save memory by running each layer twice.")
+    ] = False,
     eval_every: Annotated[int | None, Option(help="Steps between held-out scores; a tenth of all by default.")] = None,
     seed: options.Seed = 0,
     device: options.Device = "cpu",
@@ -54,6 +57,7 @@ def train(
         "pairs": pairs,
         "tokenizer": tokenizer,
         "precision": precision,
+        "gradient_checkpointing": gradient_checkpointing,
         "seed": seed,
     }
     settings = {name: value for name, value in given.items() if value is not None}

@@ -8,7 +8,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from blockloom.graphs.building import skeleton
 from blockloom.graphs.losses import pooled_routes
 from blockloom.graphs.model import Model
 from blockloom.specs.errors import InputError
@@ -41,11 +40,8 @@ class Ranks:
         """The model, or for a sharded one a whole copy on the CPU."""
         if self.count == 1:
             return model
-        copy, tensors = skeleton(model.spec, model.dtype), model.state_dict()
-        gathered = {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).cpu() for name, t in tensors.items()}
-        copy.load_state_dict(gathered, assign=True)
-        copy.generation, copy.tokenizer_folder = model.generation, model.tokenizer_folder
-        return copy
+        tensors = model.state_dict().items()
+        return model.holding({name: (t.full_tensor() if hasattr(t, "full_tensor") else t).cpu() for name, t in tensors})
 
     def share(self, rows: Tensor, filler: int) -> Tensor:
         """This rank's rows, on its device. All ranks get equally many, with rows of `filler` added if need be."""

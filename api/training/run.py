@@ -81,11 +81,13 @@ def train(
         for parameter in model.parameters() if settings.only else ():
             cleanup.callback(parameter.requires_grad_, parameter.requires_grad)
         cleanup.callback(model.eval)
+        cleanup.callback(setattr, model, "gradient_checkpointing", model.gradient_checkpointing)
         trainer = Trainer(model, task, settings, place)
         trained = sum(parameter.numel() for parameter in trainer.parameters.values())
         folder = None
         if output is not None:
-            run = {"spec": model.spec.to_dict(), "data": task.fingerprint} | settings.model_dump(mode="json")
+            decisive = settings.model_dump(mode="json", exclude={"gradient_checkpointing"})
+            run = {"spec": model.spec.to_dict(), "data": task.fingerprint} | decisive
             folder = RunFolder(Path(output).expanduser(), run | {"starting weights": start}, trainer)
         say = progress if trainer.ranks.rank == 0 else lambda message: None
         if folder and folder.record.finished:

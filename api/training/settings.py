@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from blockloom.specs.base import Frozen, Positive, Rate, Size, Weight
+from blockloom.specs.base import Flag, Frozen, Positive, Rate, Size, Weight
 
 
 class TaskSettings(Frozen):
@@ -37,5 +37,7 @@ class TrainingSettings(Frozen):
     """Decides the batches, dropout and jitter."""
     only: tuple[str, ...] = ()
     """Train only these: names or kinds of blocks, layers such as `4` or `30-31`, `embedding` or `head`."""
+    gradient_checkpointing: Flag = False
+    """Run each layer again in the backward pass, in place of keeping its activations."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Of matrix products: by default bfloat16 on a GPU that has it, and float32 elsewhere. Weights stay in float32."""

@@ -60,6 +60,8 @@ class Trainer:
         spec = model.spec
         if spec.head.num_labels is not None:
             raise InputError(f"{spec.name} is a classifier, and these tasks are for language models")
+        if model.is_divided:
+            raise InputError("load the model whole to train it: under torchrun, the trainer shards it itself")
         if task.length > (spec.learned_positions or task.length):
             raise InputError(f"{spec.name} has {spec.learned_positions} positions, too few for {task.length} tokens")
         self.model, self.task, self.settings, self.step = model, task, settings, 0
@@ -68,6 +70,7 @@ class Trainer:
             train_only(model, settings.only)
         elif not all(parameter.is_floating_point() for parameter in model.parameters()):
             raise InputError("int8 weights cannot be trained: load the model without `quantize`, or use `only`")
+        model.gradient_checkpointing |= settings.gradient_checkpointing
         self._objective = _Objective(model.float() if model.dtype.itemsize < 4 else model)
         self.ranks.shard(self._objective, model.residuals)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}

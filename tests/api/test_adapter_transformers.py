@@ -72,7 +72,7 @@ def test_the_beams_of_a_padded_row_are_those_of_that_row_alone(wrapped):
 
 @pytest.mark.parametrize("window", [None, 70])
 def test_a_prefix_a_spout_and_a_cache_that_grows_give_the_engines_tokens(window):
-    changes = {"blocks.switch.expert_capacity": None, "learned_positions": 200, "blocks.attn.window": window}
+    changes = {"learned_positions": 200, "blocks.attn.window": window}
     model = random_model(mixture(changes | (CAUSAL if window else {})))
     inputs = {"input_ids": tokens(3, 6), "attention_mask": LEFT}
     if not window:
@@ -81,7 +81,9 @@ def test_a_prefix_a_spout_and_a_cache_that_grows_give_the_engines_tokens(window)
     assert torch.equal(bl.to_transformers(model).generate(**inputs, max_new_tokens=75), expected)
 
 
-def test_generation_goes_on_from_embeddings_and_from_a_returned_cache(wrapped):
+def test_generation_goes_on_from_embeddings_and_from_a_returned_cache():
+    # With a capacity, generated tokens that come back in a prompt would count against it.
+    wrapped = bl.to_transformers(random_model(mixture({"blocks.switch.expert_capacity": None})))
     prompt, options = tokens(2, 5), {"max_new_tokens": 3}
     first = wrapped.generate(prompt, return_dict_in_generate=True, **options)
     embedded = wrapped.generate(inputs_embeds=wrapped.get_input_embeddings()(prompt), **options)
@@ -161,6 +163,14 @@ def test_accumulated_batches_give_the_loss_and_the_step_of_one_large_batch(tmp_p
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.eval()(**examples()).loss.item())
     assert trainer.predict(trainer.eval_dataset).predictions.shape == (8, 9, VOCABULARY)
+
+
+def test_gradient_checkpointing_gives_the_same_step(tmp_path):
+    plain, rerun = (random_model(mixture(CAUSAL)) for _ in range(2))
+    trainer_for(plain, tmp_path).train()
+    trainer_for(rerun, tmp_path, gradient_checkpointing=True).train()
+    assert rerun.gradient_checkpointing
+    torch.testing.assert_close(rerun.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 def test_smoothed_labels_are_shifted(tmp_path, model):

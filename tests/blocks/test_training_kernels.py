@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import launching, layouts, noise, threads
 from tiny import mixture, random_model, tokens
-from torch.utils.checkpoint import checkpoint
 
 from blockloom.blocks import ops
 from blockloom.blocks.cpu import target
@@ -117,10 +116,6 @@ class TestLikeAnyModule:
         with ops.reference_ops():
             first = self.flat(self.loss(models[1]), models[1], create_graph=True)
         assert_close(actual, self.flat(first.square().sum(), models[1]))
-
-    def test_activation_checkpointing(self, models):
-        loss = checkpoint(self.loss, models[0], use_reentrant=False)
-        assert torch.equal(self.flat(loss, models[0]), self.flat(self.loss(models[0]), models[0]))
 
     def test_function_transforms(self):
         weight, x = noise(5, 7), noise(3, 7)

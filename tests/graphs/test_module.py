@@ -7,6 +7,7 @@ import pytest
 import torch
 from ranks import EVERY_KIND
 from tiny import mixed_batch, random_model
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import blockloom as bl
 from blockloom.testing import randomize
@@ -91,3 +92,19 @@ def test_autocast_runs_products_in_16_bits_and_trains_the_float32_weights():
     assert_close(output.loss, expected, 0.01)
     assert_close(cached.loss, expected, 0.01)
     assert all(weight.grad.dtype == torch.float32 and weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("around", ["layers", "blocks"])
+def test_activation_checkpointing_changes_no_gradient(around):
+    spec, batch, gradients = bl.load_spec(EVERY_KIND), mixed_batch(), []
+    for reruns in (False, True):
+        model = random_model(spec, torch.float32)
+        model.gradient_checkpointing = reruns and around == "layers"
+        for residual in model.residuals if reruns and around == "blocks" else ():
+            residual.block = checkpoint_wrapper(residual.block)
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, kept=kept: kept.append(t) or t, lambda t: t):
+            loss = model(**batch.inputs(), labels=batch.input_ids).loss
+        gradients.append((len(kept), torch.autograd.grad(loss, list(model.parameters()))))
+    assert gradients[1][0] < gradients[0][0] / 2
+    torch.testing.assert_close(gradients[1][1], gradients[0][1], rtol=0, atol=0)
