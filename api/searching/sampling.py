@@ -66,7 +66,7 @@ def _guesses(space: Space, goals: Goals, trials: Sequence[Trial], generator: ran
     for trial in trials:
         # The sampler counts pruned and running trials among the bad ones, but would not see a failed one.
         state = {"complete": TrialState.COMPLETE, "running": TrialState.RUNNING}.get(trial.status, TrialState.PRUNED)
-        values = [trial.metrics[name] for name in goals] if state == TrialState.COMPLETE else None
+        values = [float(trial.metrics[name]) for name in goals] if state == TrialState.COMPLETE else None
         study.add_trial(optuna.trial.create_trial(state=state, values=values, params=trial.point, distributions=shapes))
     guesses = []
     for _ in range(_GUESSES):

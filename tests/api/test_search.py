@@ -63,6 +63,10 @@ def test_the_sampler_learns_where_random_draws_do_not():
     assert max(distance("tpe", seed) for seed in range(3)) < min(distance("random", seed) for seed in range(3))
 
 
+def test_the_sampler_takes_objectives_that_are_all_whole_numbers(tmp_path):
+    assert [trial.status for trial in bl.search(space(), tmp_path, 11).trials] == ["complete"] * 11
+
+
 def test_an_exhausted_space_ends_with_its_reasons(tmp_path):
     vary = {"num_layers": [1, 2, 3], "blocks.attn.num_heads": [2, 3]}
     result = bl.search(space(vary=vary, start_with=[{"num_layers": 3}]), tmp_path / "a", 10)
