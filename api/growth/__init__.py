@@ -9,7 +9,7 @@ from blockloom.blocks.ops import reference_ops
 from blockloom.compile.quantize import inference_copy
 from blockloom.graphs.building import build
 from blockloom.graphs.checkpoints import read_checkpoint
-from blockloom.graphs.checkpoints.context import context_length, keep_context_length
+from blockloom.graphs.checkpoints.context import keep_context_length
 from blockloom.graphs.devices import Dtype, resolve_dtype
 from blockloom.graphs.model import Model
 from blockloom.specs.errors import InputError
@@ -57,7 +57,7 @@ def grow(
     if report.unchanged and not report.difference <= rounding:
         report.change("the logits differ by more than rounding explains")
     model.generation, model.tokenizer_folder = source.generation, source.tokenizer_folder
-    keep_context_length(model, context_length(source), source.spec)
+    keep_context_length(model, source.context_length, source.spec)
     return model, report
 
 
