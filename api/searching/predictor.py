@@ -34,7 +34,7 @@ from .space import Space, Workload
 from .timing import Stopwatch, code_version, in_turns, machine_name, speeds
 
 _VERSION = 1  # of the stored measurements
-_FOOTPRINTS = {"prefill": [2**19, 2**23, 2**27], "decode": [2**power for power in range(19, 29)]}
+_FOOTPRINTS = {"prefill": [2**19, 2**23, 2**27], "decode": [2**power for power in range(17, 29)]}
 _ROUNDS = 5
 _PROBE_VOCABULARY = 1024  # a larger head would drown a small block's time
 _STACK_BYTES, _STACK_LAYERS = (2**20, 2**22, 2**26), 8  # a block is stacked to fill each size, up to this depth
