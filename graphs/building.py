@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from blockloom.blocks import Linear
 from blockloom.blocks.linear import empty_weight
 from blockloom.specs import ModelSpec
+from blockloom.specs.errors import InputError
 from blockloom.specs.sharding import WHOLE, Part
 
 from .devices import Device, Dtype, require_memories, resolve_device, resolve_dtype, tensor_bytes
@@ -35,9 +37,11 @@ def unit_devices(model: Model, place: Place) -> dict[str, torch.device]:
 @contextlib.contextmanager
 def own_randomness(devices: Mapping[str, torch.device], seed: int) -> Iterator[None]:
     """Draw from `seed`, and leave torch's random state as it was."""
+    if not isinstance(seed, Integral) or not -(2**63) <= seed < 2**64:
+        raise InputError(f"seed must be a whole number of up to 64 bits, not {seed!r:.60}")
     on_cpu = all(device.type == "cpu" for device in devices.values())
     with torch.random.fork_rng([] if on_cpu else range(torch.accelerator.device_count())):
-        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(int(seed))
         yield
 
 

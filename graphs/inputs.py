@@ -3,15 +3,22 @@
 Checks of values are skipped while a caller traces the model, since a graph cannot branch on them.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from blockloom.specs import ModelSpec
+from blockloom.specs.cost import require_count
 from blockloom.specs.errors import InputError
 
-from .losses import IGNORED
+from .layout import Packing
+from .losses import IGNORED, problem_type
+
+if TYPE_CHECKING:
+    from .cache import Cache
+    from .parts import Parts
 
 
 def as_tensor(name: str, value: Any, device: torch.device, *shapes: tuple[int | None, ...]) -> Tensor:
@@ -53,8 +60,51 @@ def check_indices(name: str, indices: Tensor, limit: int | None, low: int = 0) -
     return indices
 
 
-def check_labels(labels: Tensor, classes: int) -> None:
+def _check_labels(labels: Tensor, classes: int) -> None:
     check_indices("labels", labels.masked_fill(labels == IGNORED, 0), classes)
+
+
+def as_tokens(
+    spec: ModelSpec, ids: Any, embeds: Any, mask: Any, device: torch.device, cached: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Ids [B, T] or embeddings [B, T, W], and which of them are real."""
+    if (ids is None) == (embeds is None):
+        raise InputError("give input_ids or inputs_embeds, and not both")
+    if embeds is None:
+        tokens = as_tensor("input_ids", ids, device, (None, None))
+    else:
+        tokens = as_tensor("inputs_embeds", embeds, device, (None, None, spec.hidden_size))
+    if mask is None:
+        return tokens, None
+    rows, length = tokens.shape[:2]
+    mask = as_tensor("attention_mask", mask, device, (rows, None))
+    if cached:  # transformers' callers pass the mask of the whole sequence so far
+        mask = mask[:, -length:]
+    return tokens, as_flags("attention_mask", mask, device, (rows, length))
+
+
+def as_labels(spec: ModelSpec, labels: Any, device: torch.device, packing: Packing, shape: tuple[int, int]) -> Tensor:
+    """Packed like the tokens, or a classifier's for each row."""
+    head, rows = spec.head, shape[0]
+    if head.num_labels is None:
+        labels = packing.pack(as_tensor("labels", labels, device, shape))
+        _check_labels(labels, spec.vocab_size)
+        return labels
+    labels = as_tensor("labels", labels, device, (rows,), (rows, None))
+    if problem_type(head, labels) == "single_label_classification":
+        as_tensor("labels", labels, device, (rows,), (rows, 1))
+        _check_labels(labels, head.num_labels)
+        return labels.flatten()
+    flat = [(rows,)] if head.num_labels == 1 else []
+    return as_tensor("labels", labels, device, (rows, head.num_labels), *flat).view(rows, -1)
+
+
+def as_kept_columns(logits_to_keep: Any, device: torch.device, length: int) -> slice | Tensor:
+    if isinstance(logits_to_keep, (int, np.integer)):
+        require_count("logits_to_keep", logits_to_keep, minimum=0)
+        return slice(-int(logits_to_keep), None)
+    columns = as_tensor("logits_to_keep", logits_to_keep, device, (None,))
+    return check_indices("logits_to_keep", columns, length, low=-length)
 
 
 def as_prefix(spec: ModelSpec, token_type_ids: Any, device: torch.device, shape: tuple[int, int]) -> Tensor | None:
@@ -89,6 +139,36 @@ def as_head_mask(spec: ModelSpec, head_mask: Any, device: torch.device) -> Tenso
         if count != factors.shape[-1]:
             raise InputError(f"head_mask has {factors.shape[-1]} heads, but a layer has {count}")
     return factors.expand(spec.num_layers, -1)
+
+
+def check_cache(
+    model: "Parts",
+    cache: "Cache | None",
+    counts: Tensor,
+    prefix: Tensor | None,
+    has_spout: bool,
+    counts_positions: bool,
+) -> None:
+    """Refuse `counts` [B] more tokens that cannot follow what the cache holds, or that have no room."""
+    if torch.compiler.is_compiling():
+        return
+    if cache is not None:
+        made_for = cache.spec, cache.dtype, cache.lengths.device, cache.shard
+        if made_for != (model.spec, model.dtype, model.device, model.shard):
+            raise InputError("the cache was made for another spec, dtype or device: use this model's new_cache")
+        if cache.batch_size != len(counts):
+            raise InputError(f"the cache has {cache.batch_size} rows, but the input has {len(counts)}")
+        if has_spout and cache.lengths.any():
+            raise InputError("a spout is the first entry of a row: give it only in the first call on a cache")
+        if prefix is not None and prefix[cache.lengths > 0].any():
+            raise InputError("cached tokens cannot see a later prefix: give a row's whole prefix in the first call")
+        counts = counts + cache.lengths
+    check_room(
+        int(counts.max()) + has_spout,
+        "the tokens and the spout" if has_spout else "the tokens",
+        cache.max_length if cache else None,
+        model.spec.learned_positions if counts_positions else None,
+    )
 
 
 def check_room(needed: int, what: str, max_length: int | None, learned_positions: int | None) -> None:

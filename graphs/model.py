@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from blockloom.blocks import Context, Record, Routing
@@ -15,14 +14,12 @@ from blockloom.specs import GenerationSettings, ModelSpec
 from blockloom.specs.cost import require_count
 from blockloom.specs.errors import InputError
 from blockloom.specs.kinds import RoutedSpec
-from blockloom.specs.sharding import WHOLE
-from blockloom.specs.sharding.plan import cache_bytes, units
 
 from . import inputs, losses
 from .cache import Cache
-from .devices import require_memories
-from .layers import Head, Layer, Residual, Spout, Vocabulary, position_table, scaled
+from .layers import Residual, scaled
 from .layout import Packing, context_on, locate
+from .parts import Parts
 
 
 @dataclass
@@ -42,97 +39,30 @@ class Output:
         return {field.name: getattr(self, field.name) for field in fields(self)}[name]
 
 
-class Model(nn.Module):
+class Model(Parts):
     """A plain module. `build` and `load` make one; the constructor leaves its tensors unset.
 
     A checkpoint's `generation` settings and its `tokenizer_folder` travel with it, for the engine and for `save`.
-    `shard` says which rank's part of the model this is, if it is not the whole.
     """
 
     def __init__(self, spec: ModelSpec) -> None:
-        super().__init__()
-        self.spec, self.shard = spec, WHOLE
+        super().__init__(spec)
         self.generation = GenerationSettings()
         self.tokenizer_folder: str | None = None
         self.context_length: int | None = None  # as a checkpoint declared it; no result depends on it
         self.gradient_checkpointing = False  # whether the backward pass runs each layer again, to save memory
-        self.embedding = Vocabulary(spec.vocab_size, spec.hidden_size)
-        self.positions = position_table(spec)
-        shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
-        self.spout = Spout(spec.spout.size, spec.spout.depth, shares) if spec.spout else None
-        layers = [Layer() for _ in spec.layers]
-        extra_positions = spec.extra_positions_layer
-        for placed in spec.placements:
-            layer = layers[placed.layer]
-            layer[placed.slot] = Residual(spec, placed.block, placed.layer == extra_positions and not layer)
-        self.layers = nn.ModuleList(layers)
-        self.head = Head(spec)
         routed = [block for block in spec.blocks.values() if isinstance(block, RoutedSpec)]
         self._weighs_routers = any(block.balance_loss_weight or block.z_loss_weight for block in routed)
 
     def holding(self, tensors: Mapping[str, Tensor]) -> "Model":
         """A model like this one, but whole, around the given `state_dict`."""
         with torch.device("meta"):
-            twin = Model(self.spec)
+            twin = Model(self.spec).to(self.dtype)
+        twin.expect_scales(tensors)
         twin.load_state_dict(tensors, assign=True)
         for name in ("generation", "tokenizer_folder", "context_length"):
             setattr(twin, name, getattr(self, name))
         return twin.train(self.training)
-
-    @property
-    def residuals(self) -> list[Residual]:
-        """The modules of `spec.placements`."""
-        return [cast(Residual, residual) for layer in self.layers for residual in layer.children()]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the weights that are not quantised."""
-        return cast(Residual, next(self.layers[0].children())).norm.weight.dtype
-
-    @property
-    def device(self) -> torch.device:
-        """Where inputs go and outputs come from, wherever the layers are."""
-        return self.embedding.weight.device
-
-    @property
-    def head_device(self) -> torch.device:
-        return self.device if self.head.out is None else self.head.out.weight.device
-
-    @property
-    def device_map(self) -> dict[str, torch.device]:
-        return {unit: next(modules[0].parameters()).device for unit, modules in self.units().items()}
-
-    @property
-    def is_divided(self) -> bool:
-        """Whether it is split over ranks, or spread over devices."""
-        return self.shard.ranks > 1 or len(set(self.device_map.values())) > 1
-
-    def units(self) -> dict[str, list[nn.Module]]:
-        """The modules that a device map places together."""
-        first: list[nn.Module] = [module for module in (self.embedding, self.positions, self.spout) if module]
-        groups: list[list[nn.Module]] = [first, *([layer] for layer in self.layers), [self.head]]
-        if self.spec.head.tied:
-            first += groups.pop()
-        return dict(zip(units(self.spec), groups, strict=True))
-
-    def bring(self, x: Tensor, device: torch.device) -> Tensor:
-        """Activations on `device`, in the dtype that they have there."""
-        return x if x.device == device else x.to(device, activation_dtype(self.dtype, device))
-
-    def new_cache(self, batch_size: int = 1, max_length: int = 4096) -> Cache:
-        """An empty cache with room for `max_length` tokens in each row. A spout counts as one."""
-        require_count("max_length", max_length)
-        require_count("batch_size", batch_size)
-        sizes = (
-            (residual.device, cache_bytes(self.spec, self.shard, [placed], max_length, batch_size, self.dtype))
-            for placed, residual in zip(self.spec.placements, self.residuals, strict=True)
-        )
-        require_memories("the cache", sizes, "try fewer or shorter rows")
-        return self._cache(batch_size, max_length)
-
-    def _cache(self, batch_size: int, max_length: int) -> Cache:
-        places = [residual.device for residual in self.residuals]
-        return Cache.allocate(self.spec, batch_size, max_length, self.dtype, self.device, self.shard, places)
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
         """The first layer's input, from ids [B, T] or embeddings [B, T, W]."""
@@ -203,7 +133,7 @@ class Model(nn.Module):
         spec, device = self.spec, self.device
         if cache is not None and not isinstance(cache, Cache):
             raise InputError(f"cache must come from model.new_cache, not be a {type(cache).__name__}")
-        tokens, mask = self._tokens(input_ids, inputs_embeds, attention_mask, cache is not None)
+        tokens, mask = inputs.as_tokens(spec, input_ids, inputs_embeds, attention_mask, device, cache is not None)
         rows, length = shape = tokens.shape[0], tokens.shape[1]
         packing = Packing(mask, rows, length, device, cache.max_length if cache else None)
         packed = packing.pack(tokens)
@@ -224,9 +154,9 @@ class Model(nn.Module):
         is_generated = generated > 0 and packing.pack(
             torch.arange(length, device=device).expand(shape) + generated >= length
         )
-        kept = self._kept_columns(logits_to_keep, length)
-        labels = None if labels is None else self._labels(labels, packing, shape)
-        self._check_cache(cache, packing.counts, prefix, spout is not None, position_ids is None)
+        kept = inputs.as_kept_columns(logits_to_keep, device, length)
+        labels = None if labels is None else inputs.as_labels(spec, labels, device, packing, shape)
+        inputs.check_cache(self, cache, packing.counts, prefix, spout is not None, position_ids is None)
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None and self.shard.ranks == 1):
             advances, cache = cache is not None, cache or self._cache(rows, packed.shape[1] + (spout is not None))
@@ -278,62 +208,3 @@ class Model(nn.Module):
             output.aux_loss, output.z_loss, weighted = losses.router_losses(context.record.routings, context.mask)
             output.loss = None if loss is None else loss + weighted
         return output
-
-    def _tokens(self, ids: Any, embeds: Any, mask: Any, cached: bool) -> tuple[Tensor, Tensor | None]:
-        if (ids is None) == (embeds is None):
-            raise InputError("give input_ids or inputs_embeds, and not both")
-        if embeds is None:
-            tokens = inputs.as_tensor("input_ids", ids, self.device, (None, None))
-        else:
-            tokens = inputs.as_tensor("inputs_embeds", embeds, self.device, (None, None, self.spec.hidden_size))
-        if mask is None:
-            return tokens, None
-        rows, length = tokens.shape[:2]
-        mask = inputs.as_tensor("attention_mask", mask, self.device, (rows, None))
-        if cached:  # transformers' callers pass the mask of the whole sequence so far
-            mask = mask[:, -length:]
-        return tokens, inputs.as_flags("attention_mask", mask, self.device, (rows, length))
-
-    def _labels(self, labels: Any, packing: Packing, shape: tuple[int, int]) -> Tensor:
-        head = self.spec.head
-        if head.num_labels is None:
-            labels = packing.pack(inputs.as_tensor("labels", labels, self.device, shape))
-            inputs.check_labels(labels, self.spec.vocab_size)
-            return labels
-        labels = inputs.as_tensor("labels", labels, self.device, (shape[0],), (shape[0], None))
-        if losses.problem_type(head, labels) == "single_label_classification":
-            inputs.as_tensor("labels", labels, self.device, (shape[0],), (shape[0], 1))
-            inputs.check_labels(labels, head.num_labels)
-            return labels.flatten()
-        flat = [(shape[0],)] if head.num_labels == 1 else []
-        return inputs.as_tensor("labels", labels, self.device, (shape[0], head.num_labels), *flat).view(shape[0], -1)
-
-    def _kept_columns(self, logits_to_keep: Any, length: int) -> slice | Tensor:
-        if isinstance(logits_to_keep, (int, np.integer)):
-            require_count("logits_to_keep", logits_to_keep, minimum=0)
-            return slice(-int(logits_to_keep), None)
-        columns = inputs.as_tensor("logits_to_keep", logits_to_keep, self.device, (None,))
-        return inputs.check_indices("logits_to_keep", columns, length, low=-length)
-
-    def _check_cache(
-        self, cache: Cache | None, counts: Tensor, prefix: Tensor | None, has_spout: bool, counts_positions: bool
-    ) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if cache is not None:
-            made_for = cache.spec, cache.dtype, cache.lengths.device, cache.shard
-            if made_for != (self.spec, self.dtype, self.device, self.shard):
-                raise InputError("the cache was made for another spec, dtype or device: use this model's new_cache")
-            if cache.batch_size != len(counts):
-                raise InputError(f"the cache has {cache.batch_size} rows, but the input has {len(counts)}")
-            if has_spout and cache.lengths.any():
-                raise InputError("a spout is the first entry of a row: give it only in the first call on a cache")
-            if prefix is not None and prefix[cache.lengths > 0].any():
-                raise InputError("cached tokens cannot see a later prefix: give a row's whole prefix in the first call")
-            counts = counts + cache.lengths
-        inputs.check_room(
-            int(counts.max()) + has_spout,
-            "the tokens and the spout" if has_spout else "the tokens",
-            cache.max_length if cache else None,
-            self.spec.learned_positions if counts_positions else None,
-        )

@@ -32,14 +32,13 @@ class TransformersReader:
         self.spec = self.family.to_spec(config, origin)
         self.dtype = config.get("dtype") or config.get("torch_dtype")
         settings = self.family.complete(config)
-        self.context = settings.get(context.KEY), self.spec
+        self.context_length = settings.get(context.KEY)
         if (folder / GENERATION_CONFIG).is_file():
             settings = {key: settings.get(key) for key in TOKEN_IDS} | read_json(folder / GENERATION_CONFIG)
         self.generation = settings_from_config(settings, origin)
 
     def link(self, model: Model, stored: dict[str, Stored]) -> list[Link]:
         """The skeleton's links, in the spelling that the files use. Tensors that say nothing new leave `stored`."""
-        context.keep_context_length(model, *self.context)
         for name in [name for name in stored if any(fnmatchcase(name, p) for p in self.family.unused_tensors)]:
             del stored[name]
         spellings = ((table, table_links(model, table)) for table in self.family.tables(self.spec))

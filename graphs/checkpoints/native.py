@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from blockloom.blocks import Linear
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.families.generation import parse_settings
 from blockloom.specs.loading import CHECKPOINT_VERSION, MANIFEST, read_manifest
@@ -24,14 +23,11 @@ class NativeReader:
         self.spec = parse_spec(manifest.get("spec"), origin)
         self.generation = parse_settings(manifest.get("generation", {}), origin)
         self.dtype = manifest.get("dtype")
-        self.context = manifest.get(context.KEY), self.spec
+        self.context_length = manifest.get(context.KEY)
 
     def link(self, model: Model, stored: dict[str, Stored]) -> list[Link]:
         """The skeleton's links. The maps that were saved with scales become int8."""
-        context.keep_context_length(model, *self.context)
-        for name, module in model.named_modules():
-            if isinstance(module, Linear) and f"{name}.scale" in stored:
-                module.use_int8()
+        model.expect_scales(stored)
         return own_links(model)
 
 

@@ -18,6 +18,7 @@ from ..building import Place, Prepare, allocate, own_randomness, skeleton, unit_
 from ..devices import Dtype, resolve_device, resolve_dtype
 from ..model import Model
 from ..tokenizers import TOKENIZER_FILES, has_tokenizer
+from .context import keep_context_length
 from .foreign import GENERATION_CONFIG, TransformersReader
 from .native import NativeReader
 from .stored import Stored
@@ -59,8 +60,9 @@ def _read(
         reader = TransformersReader(folder, origin)
     else:
         raise CheckpointError(f"{origin}: holds neither {MANIFEST} nor {CONFIG}")
+    saved = reader.spec
     if overrides:
-        reader.spec = reader.spec.replace(overrides)
+        reader.spec = saved.replace(overrides)
     stored = open_weights(source if is_hub_id(source) else folder, files)
     _check_size(reader.spec, stored, origin)
     model = skeleton(reader.spec, dtype or _saved_dtype(reader.dtype, stored, origin))
@@ -78,6 +80,7 @@ def _read(
                 link.load_part(stored[link.name], part)
             else:
                 link.load(stored[link.name])
+    keep_context_length(model, reader.context_length, saved)
     model.generation = reader.generation
     model.tokenizer_folder = str(folder.absolute()) if has_tokenizer(folder) else None
     return model.eval()

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from ranks import EVERY_KIND
-from tiny import mixed_batch, random_model
+from tiny import mixed_batch, mixture, random_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import blockloom as bl
@@ -108,3 +108,16 @@ def test_activation_checkpointing_changes_no_gradient(around):
         gradients.append((len(kept), torch.autograd.grad(loss, list(model.parameters()))))
     assert gradients[1][0] < gradients[0][0] / 2
     torch.testing.assert_close(gradients[1][1], gradients[0][1], rtol=0, atol=0)
+
+
+def test_a_twin_holds_int8_tensors():
+    model = bl.build(mixture(), dtype="bfloat16", quantize="int8")
+    twin, ids = model.holding(model.state_dict()), [[1, 2, 3]]
+    assert torch.equal(twin(ids).logits, model(ids).logits)
+    assert twin.embedding(torch.tensor(ids)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("seed", ["1", 1.5, 2**64])
+def test_a_seed_that_torch_cannot_take_is_refused(seed):
+    with pytest.raises(bl.InputError, match="seed must be"):
+        bl.build(mixture(), seed=seed)

@@ -1,0 +1,98 @@
+"""A model's modules, the devices that they stand on, and a cache that stands beside them."""
+
+from collections.abc import Container
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from blockloom.blocks import Linear
+from blockloom.blocks.ops import activation_dtype
+from blockloom.specs import ModelSpec
+from blockloom.specs.cost import require_count
+from blockloom.specs.sharding import WHOLE
+from blockloom.specs.sharding.plan import cache_bytes, units
+
+from .cache import Cache
+from .devices import require_memories
+from .layers import Head, Layer, Residual, Spout, Vocabulary, position_table
+
+
+class Parts(nn.Module):
+    """What `Model` runs. `shard` says which rank's part of the model this is, if it is not the whole."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec, self.shard = spec, WHOLE
+        self.embedding = Vocabulary(spec.vocab_size, spec.hidden_size)
+        self.positions = position_table(spec)
+        shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
+        self.spout = Spout(spec.spout.size, spec.spout.depth, shares) if spec.spout else None
+        layers = [Layer() for _ in spec.layers]
+        extra_positions = spec.extra_positions_layer
+        for placed in spec.placements:
+            layer = layers[placed.layer]
+            layer[placed.slot] = Residual(spec, placed.block, placed.layer == extra_positions and not layer)
+        self.layers = nn.ModuleList(layers)
+        self.head = Head(spec)
+
+    def expect_scales(self, names: Container[str]) -> None:
+        """Make int8 those of a skeleton's maps that have a scale among these tensors' names."""
+        for name, module in self.named_modules():
+            if isinstance(module, Linear) and f"{name}.scale" in names:
+                module.use_int8()
+
+    @property
+    def residuals(self) -> list[Residual]:
+        """The modules of `spec.placements`."""
+        return [cast(Residual, residual) for layer in self.layers for residual in layer.children()]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights that are not quantised."""
+        return cast(Residual, next(self.layers[0].children())).norm.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go and outputs come from, wherever the layers are."""
+        return self.embedding.weight.device
+
+    @property
+    def head_device(self) -> torch.device:
+        return self.device if self.head.out is None else self.head.out.weight.device
+
+    @property
+    def device_map(self) -> dict[str, torch.device]:
+        return {unit: next(modules[0].parameters()).device for unit, modules in self.units().items()}
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether it is split over ranks, or spread over devices."""
+        return self.shard.ranks > 1 or len(set(self.device_map.values())) > 1
+
+    def units(self) -> dict[str, list[nn.Module]]:
+        """The modules that a device map places together."""
+        first: list[nn.Module] = [module for module in (self.embedding, self.positions, self.spout) if module]
+        groups: list[list[nn.Module]] = [first, *([layer] for layer in self.layers), [self.head]]
+        if self.spec.head.tied:
+            first += groups.pop()
+        return dict(zip(units(self.spec), groups, strict=True))
+
+    def bring(self, x: Tensor, device: torch.device) -> Tensor:
+        """Activations on `device`, in the dtype that they have there."""
+        return x if x.device == device else x.to(device, activation_dtype(self.dtype, device))
+
+    def new_cache(self, batch_size: int = 1, max_length: int = 4096) -> Cache:
+        """An empty cache with room for `max_length` tokens in each row. A spout counts as one."""
+        require_count("max_length", max_length)
+        require_count("batch_size", batch_size)
+        sizes = (
+            (residual.device, cache_bytes(self.spec, self.shard, [placed], max_length, batch_size, self.dtype))
+            for placed, residual in zip(self.spec.placements, self.residuals, strict=True)
+        )
+        require_memories("the cache", sizes, "try fewer or shorter rows")
+        return self._cache(batch_size, max_length)
+
+    def _cache(self, batch_size: int, max_length: int) -> Cache:
+        places = [residual.device for residual in self.residuals]
+        return Cache.allocate(self.spec, batch_size, max_length, self.dtype, self.device, self.shard, places)
