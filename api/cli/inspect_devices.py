@@ -69,7 +69,7 @@ def print_device_report(report: dict[str, Any]) -> None:
             sizes = size(each["weight_bytes"]), size(each["cache_bytes"])
             rows.append((f"  {_units(each['units'])}", index, *sizes, _context(each["longest_context"], memory)))
     print()
-    header = "layout", "device", "weights", "cache", f"longest context in {size(memory)}" * (memory is not None)
+    header = "layout", "device", "weights", "cache", "" if memory is None else f"longest context in {size(memory)}"
     print_table(rows, header, right=range(1, 5))
     for layout in report["refused"]:
         print(plain(f"Not {layout['options']}: {layout['problem']}."))

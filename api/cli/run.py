@@ -61,6 +61,8 @@ def generate(
     if fill_masks and text is None:
         raise InputError("--fill-masks needs a text")
     vector = parse_yaml(spout.read_bytes(), str(spout)) if spout else None
+    if spout and vector is None:
+        raise InputError(f"{spout}: holds no spout vector; write one as a list of numbers")
     load_spec(source)  # a bad source fails here, before torch is imported
     where = options.placement(device, tensor_parallel, expert_parallel, device_map, max_memory)
     backend = options.set_up(backend, device, threads)

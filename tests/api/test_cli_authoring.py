@@ -70,6 +70,7 @@ def test_inspect_compares_specs(run):
 def test_inspect_shows_what_devices_hold(run):
     arguments = "inspect", "jamba-mini", "--devices", 8, "--device-memory", "80GiB"
     assert "--tensor-parallel 8" in run(*arguments)[1]
+    assert "--tensor-parallel 8" in run(*arguments[:-2])[1]
     assert json.loads(run(*arguments, "--json")[1])["devices"]["device_memory"] == 80 * 2**30
 
 
@@ -118,3 +119,10 @@ assert not heavy, heavy
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_an_empty_spout_file_is_not_taken_for_no_spout(run, tmp_path):
+    (tmp_path / "spout.json").touch()
+    status, _, errors = run("generate", "jamba-7m", "--spout", "spout.json", "--backend", "eager", "-n", 1)
+    assert status == 2
+    assert "spout.json: holds no spout vector" in errors
