@@ -154,18 +154,20 @@ def benchmark(
 
 @contextlib.contextmanager
 def _memory_watch(device: torch.device) -> Iterator[list[int]]:
-    """Yields the bytes in use at the start and, once it ends, at the peak."""
+    """Yields the bytes in use at the start and, once it ends, at the peak: on GPUs, all that the process uses."""
+    cards = range(torch.cuda.device_count() if device.type == "cuda" else 0)
     process, done = psutil.Process(), threading.Event()
 
     def used() -> int:
-        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else int(process.memory_info().rss)
+        return sum(map(torch.cuda.max_memory_allocated, cards)) if cards else int(process.memory_info().rss)
 
     def watch() -> None:
-        while not done.wait(0.005):
+        while not cards and not done.wait(0.005):  # a GPU's allocator keeps its own peak
             memory[1] = max(memory[1], used())
 
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    for card in cards:
+        torch.cuda.init()  # until then, the allocator knows no card by its number
+        torch.cuda.reset_peak_memory_stats(card)
     memory, thread = [used()] * 2, threading.Thread(target=watch, daemon=True)
     thread.start()
     try:
