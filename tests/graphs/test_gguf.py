@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from hub import load_or_skip
 
 import blockloom as bl
 from blockloom.graphs.checkpoints.gguf import write_gguf
@@ -146,12 +147,7 @@ def test_sentencepiece_style_vocabulary(space_prefix, tmp_path):
 
 def test_smollm2_gives_the_same_ids_and_greedy_tokens(tmp_path):
     pytest.importorskip("llama_cpp")
-    try:
-        model = bl.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    except bl.CheckpointError as error:
-        if "the hub did not serve it" not in str(error):
-            raise
-        pytest.skip(str(error))
+    model = load_or_skip()
     bl.save(model, tmp_path / "model.gguf", format="gguf")
     tokenizer, theirs = bl.load_tokenizer(model.tokenizer_folder), peer(tmp_path / "model.gguf")
     assert theirs.metadata["tokenizer.chat_template"] == tokenizer.chat_template

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from family_configs import CONFIGS, JAMBA, LLAMA, NEMOTRON
+from hub import load_or_skip
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -163,12 +164,7 @@ def test_the_other_families_classify_too(name, tmp_path):
 
 @pytest.mark.parametrize("source", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_published_model_gives_transformers_greedy_tokens(source):
-    try:
-        model = bl.load(source, dtype="float32")
-    except bl.CheckpointError as error:
-        if "the hub did not serve it" not in str(error):
-            raise
-        pytest.skip(str(error))
+    model = load_or_skip(source)
     ids = bl.load_tokenizer(model.tokenizer_folder)("The three primary colours are", return_tensors="pt").input_ids
     theirs = AutoModelForCausalLM.from_pretrained(model.tokenizer_folder, dtype=torch.float32)
     expected = theirs.generate(ids, max_new_tokens=12, do_sample=False)
