@@ -50,6 +50,7 @@ class BlockloomLM(TemplateLM):
         max_length: int | None = None,
         batch_size: int | str = "auto",
         max_batch_size: int = _AUTO_ROWS,
+        prefix_token_id: int | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -63,6 +64,8 @@ class BlockloomLM(TemplateLM):
             raise InputError("dtype and device go with a checkpoint: move a built model with `.to()`")
         tokenizer = own_tokenizer(self.model) if tokenizer is None else tokenizer
         self.tokenizer: Any = tokenizer if callable(tokenizer) else load_tokenizer(tokenizer)
+        starts = (prefix_token_id, getattr(self.tokenizer, "bos_token_id", None), self.eot_token_id)
+        self._start = next((token for token in starts if token is not None), None)
         learned = self.model.spec.learned_positions
         max_length = (learned or resolve_max_length(None, self.tokenizer)) if max_length is None else max_length
         self.automatic = str(batch_size).startswith("auto")
@@ -78,8 +81,12 @@ class BlockloomLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.tokenizer.bos_token_id
-        return self.eot_token_id if start is None else start
+        if self._start is None:
+            raise InputError(
+                "this task needs a token before each text, but the tokenizer has no start or end token: give"
+                " prefix_token_id, such as that of a line end, which is 10 among bytes"
+            )
+        return self._start
 
     @property
     def tokenizer_name(self) -> str:
@@ -87,7 +94,7 @@ class BlockloomLM(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
         if add_special_tokens is None:  # a chat template may have written the start token already
-            add_special_tokens = not string.startswith(self.tokenizer.convert_ids_to_tokens(self.prefix_token_id))
+            add_special_tokens = not ((start := self._spelling(self._start)) and string.startswith(start))
         return token_ids(self.tokenizer, string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
@@ -120,6 +127,9 @@ class BlockloomLM(TemplateLM):
                 results.append(text)
         return groups.get_original(results)
 
+    def _spelling(self, token: int | None) -> str | None:
+        return None if token is None else self.tokenizer.convert_ids_to_tokens(token)
+
     def _engine(self, lengths: Sequence[int]) -> Engine:
         """One whose cache is no larger than requests of these lengths need. Engines share their compiled graphs."""
         length = min(max(lengths, default=1), self.max_length)
@@ -128,7 +138,7 @@ class BlockloomLM(TemplateLM):
 
     def _generate(self, prompts: list[list[int]], settings: dict[str, Any]) -> Iterator[str]:
         options: dict[str, Any] = dict(normalize_gen_kwargs(settings))
-        count, end = options.pop("max_gen_toks"), self.tokenizer.convert_ids_to_tokens(self.eot_token_id)
+        count, end = options.pop("max_gen_toks"), self._spelling(self.eot_token_id)
         stops = [stop for stop in handle_stop_sequences(options.pop("until"), end) if stop]
         if count >= self.max_length:
             raise InputError(f"max_gen_toks of {count} leaves no room for a prompt: max_length is {self.max_length}")

@@ -37,7 +37,10 @@ def grow(
 
     from blockloom import growth
     from blockloom.graphs.checkpoints import save
+    from blockloom.training.folder import RECORD
 
+    if (target.expanduser() / RECORD).exists():
+        raise InputError(f"{target}: holds a training run, which growing would overwrite; give another folder")
     with progress() as say:
         say(f"Growing {source}")
         model, report = growth.grow(source, changed, append=appended, layers=origins, dtype=dtype, seed=seed)
@@ -62,10 +65,11 @@ def _appended(items: list[str]) -> dict[str, int]:
 def _origins(text: str) -> list[int | None]:
     origins: list[int | None] = []
     for item in text.replace(",", " ").split():
+        found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)
         if item == "new":
             origins.append(None)
-        elif (found := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)) and int(found[2] or found[1]) < MAX_LAYERS:
-            origins += range(int(found[1]), int(found[2] or found[1]) + 1)
+        elif found and int(found[1]) <= (last := int(found[2] or found[1])) < MAX_LAYERS:
+            origins += range(int(found[1]), last + 1)
         else:
             raise InputError(f"--layers takes the source's layers and `new`, as in 0-14,new,15-29, not {item!r}")
     return origins

@@ -14,6 +14,8 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from blockloom.graphs.checkpoints.atomic import replacing_file
+from blockloom.graphs.checkpoints.weights import WEIGHTS
+from blockloom.graphs.tokenizers.files import TOKENIZER_FILES, matching
 from blockloom.specs.base import Frozen
 from blockloom.specs.errors import CheckpointError, InputError
 from blockloom.specs.loading import CONFIG, MANIFEST
@@ -52,7 +54,7 @@ class RunFolder:
         if found and (found.step or found.run == run):  # a run that saved nothing has nothing to lose
             self._require_same(found.run, run)
             self.record = found
-        elif taken := [name for name in (MANIFEST, CONFIG) if (path / name).exists()]:
+        elif taken := matching(path, (MANIFEST, CONFIG, WEIGHTS, *TOKENIZER_FILES)):
             raise InputError(f"{path}: already holds {taken[0]}, which training would overwrite; choose another folder")
         trainer.ranks.wait()
         self.update()
@@ -75,7 +77,11 @@ class RunFolder:
         # As safetensors: the default writer's index is a pickle, and so could run code.
         state = self._state(self.trainer.step)
         writer = dcp.HuggingFaceStorageWriter(str(state), save_distributed=True)
-        _transfer(dcp.save, self.trainer.state(), state, storage_writer=writer)
+        try:
+            _transfer(dcp.save, self.trainer.state(), state, storage_writer=writer)
+        except CheckpointError:
+            shutil.rmtree(state, ignore_errors=True)  # or it would keep a full disk full
+            raise
         self.update(step=self.trainer.step, history=history)
 
     def restore(self) -> None:

@@ -1,6 +1,7 @@
 """A whole run: get the model, train it with progress and held-out scores, resume, and save."""
 
 import hashlib
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from blockloom.specs.sources import Source
 from .folder import Progress, RunFolder
 from .settings import TaskSettings, TrainingSettings
 from .tasks import load_task
-from .trainer import Trainer
+from .trainer import Diverged, Trainer
 
 _EVALUATIONS = 10  # in a run, unless the caller says how often
 _SAVE_SECONDS = 60  # at most this much work is lost to a kill, unless saving is slow
@@ -113,6 +114,8 @@ def _loop(trainer: Trainer, folder: RunFolder | None, eval_every: int, say: Call
 
     def evaluate() -> None:
         score = trainer.evaluate()
+        if trainer.step and not math.isfinite(score.loss):  # such weights must not replace the last saved ones
+            raise Diverged(f"the held-out loss is not finite after step {trainer.step}: try a lower learning rate")
         history.append(Progress(step=trainer.step, **asdict(score)))
         say(f"step {trainer.step}/{steps}: held-out loss {score.loss:.4f}, accuracy {score.accuracy:.1%}")
 

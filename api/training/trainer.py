@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from blockloom.blocks import Linear
 from blockloom.blocks.ops import IGNORED, cross_entropy
+from blockloom.graphs.devices import require_memory
 from blockloom.graphs.model import Model
 from blockloom.specs.errors import BlockloomError, InputError
 
@@ -76,6 +77,11 @@ class Trainer:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters:
             raise InputError("there is nothing to train: every parameter is frozen")
+        device, precision = self.ranks.device, settings.precision
+        is_capable = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self._narrow = precision == "bfloat16" if precision else is_capable
+        advice = "try a smaller batch size or length, gradient checkpointing, or training only some layers"
+        require_memory("a training step", self._least_bytes(), device, advice)
         matrices = {module.weight for module in model.modules() if isinstance(module, Linear)}
         groups = [
             {"params": [p for p in self.parameters.values() if (p in matrices) == decays], "weight_decay": decay}
@@ -130,6 +136,16 @@ class Trainer:
         for parameter in self.parameters.values():
             self._moments(parameter)["step"].fill_(step)
 
+    def _least_bytes(self) -> int:
+        """On each rank, besides the weights: two moments, the logits and their gradient, and kept activations."""
+        model, spec = self.model, self.model.spec
+        numbers = 2 * spec.vocab_size + spec.hidden_size  # for each token
+        if not model.gradient_checkpointing and all(parameter.requires_grad for parameter in model.parameters()):
+            # A map from or to the residual stream keeps one number for each `hidden_size` of its parameters.
+            numbers += sum(at.block.active_parameters(spec.hidden_size) for at in spec.placements) // spec.hidden_size
+        activations = self.settings.batch_size * self.task.length * numbers * (2 if self._narrow else 4)
+        return (2 * sum(parameter.nbytes for parameter in self.parameters.values()) + activations) // self.ranks.count
+
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
         moments: dict[str, Tensor] = self.optimizer.state[parameter]
         if not moments:
@@ -143,14 +159,13 @@ class Trainer:
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:
         """For a forward pass. Its random numbers depend on the seed, the step and the rank, and leave torch's alone."""
-        device, precision = self.ranks.device, self.settings.precision
-        narrow = precision == "bfloat16" if precision else device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        device = self.ranks.device
         seed = int(np.random.SeedSequence([self.step, self.ranks.rank, self.settings.seed]).generate_state(1)[0])
         if self._objective.training != training or self.model.training != training:
             self._objective.train(training)
         with (
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-            torch.autocast(device.type, torch.bfloat16, enabled=narrow),
+            torch.autocast(device.type, torch.bfloat16, enabled=self._narrow),
             torch.set_grad_enabled(training),
             self.ranks.pooling(),
         ):

@@ -12,6 +12,7 @@ from tiny import mixture, random_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import blockloom as bl
+from blockloom.training.text import byte_tokenizer
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -94,6 +95,20 @@ def test_a_model_that_no_family_expresses_is_scored_with_gptsans_tokenizer():
         harness.BlockloomLM(model, tokenizer, batch_size="many")
     with pytest.raises(bl.InputError, match="does not take peft"):
         harness.BlockloomLM(model, tokenizer, peft="folder")
+
+
+def test_a_model_trained_on_bytes_is_scored_without_a_start_or_end_token():
+    model, tokenizer = random_model(mixture({"vocab_size": 256})), byte_tokenizer()
+    adapter, engine = harness.BlockloomLM(model, tokenizer, backend="eager"), bl.Engine(model, 1, 80, "eager")
+    ((value, _),) = adapter.loglikelihood([Instance("loglikelihood", {}, ("a", "b"), 0)])
+    assert value == pytest.approx(engine.score([97, 98]).log_likelihoods.item())
+    (text,) = adapter.generate_until([Instance("generate_until", {}, ("a", {"max_gen_toks": 3}), 0)])
+    assert text == tokenizer.decode(engine.generate([[97]], 3)[0, 1:])
+    document = [Instance("loglikelihood_rolling", {}, ("b",), 0)]
+    with pytest.raises(bl.InputError, match="prefix_token_id"):
+        adapter.loglikelihood_rolling(document)
+    started = harness.BlockloomLM(model, tokenizer, backend="eager", prefix_token_id=97)
+    assert started.loglikelihood_rolling(document) == pytest.approx([value])
 
 
 def test_the_command_writes_the_harnesss_results_and_names_errors(checkpoint, tmp_path, monkeypatch, capsys):

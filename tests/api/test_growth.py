@@ -317,3 +317,6 @@ def test_the_command(tmp_path, capsys):
     for arguments in ([tmp_path / "old"], [tmp_path / "x", "--append", "ext:two"], [tmp_path / "x", "--layers", "all"]):
         assert run(*arguments)[0] == 2
     assert bl.load(tmp_path / "old").spec == source.spec
+    assert "not '9-5'" in run(tmp_path / "x", "--layers", "0-2,9-5")[1].err
+    (tmp_path / "new" / "training.json").write_text("{}")
+    assert "holds a training run" in run(tmp_path / "new")[1].err

@@ -1,5 +1,6 @@
 import json
 import math
+import resource
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import blockloom as bl
 from blockloom.cli import main
 from blockloom.specs.kinds import AttentionSpec
 from blockloom.training import Diverged, TaskSettings, Trainer, TrainingSettings, load_task
+from blockloom.training.text import byte_tokenizer
 
 NOISY = {"blocks.moe.router_jitter": 0.1, "blocks.dense.dropout": 0.1, "blocks.moe.balance_loss_weight": 0.1}
 SHORT = {"steps": 6, "batch_size": 256, "length": 9, "pairs": 2, "eval_every": 2}
@@ -85,6 +87,15 @@ class TestTasks:
         (tmp_path / "notes.txt").write_bytes(content)
         with pytest.raises(bl.InputError, match=f"notes.txt.*{message}"):
             load_task(TaskSettings(data=str(tmp_path / "notes.txt")), vocabulary)
+
+
+def test_a_stray_byte_spoils_only_its_own_character():
+    assert byte_tokenizer().decode(list("to 日本".encode()[:-1])) == "to 日\ufffd"
+
+
+def test_a_batch_that_cannot_fit_is_refused():
+    with pytest.raises(bl.BackendError, match="smaller batch size"):
+        bl.train(mixture(), "mqar", batch_size=2**26, length=80)
 
 
 def test_a_fresh_model_starts_at_chance_and_learns_to_copy():
@@ -195,6 +206,30 @@ bl.train({mixture(NOISY).to_dict()}, "mqar", {str(tmp_path)!r}, **{SHORT})"""
         with pytest.raises(Diverged):
             bl.train(mixture(), "mqar", tmp_path, **SHORT | {"learning_rate": 1e30})
         assert bl.train(mixture(), "mqar", tmp_path, **SHORT).after.step == 6
+
+    def test_weights_that_diverged_are_not_saved(self, tmp_path):
+        with pytest.raises(Diverged, match="held-out loss"):
+            bl.train(mixture(), "mqar", tmp_path, **SHORT | {"steps": 1, "learning_rate": 1e30})
+        assert [path.name for path in tmp_path.iterdir()] == ["training.json"]
+
+    def test_a_full_disk_leaves_the_last_state_and_no_other(self, stopped):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+        def fill(message):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+
+        try:
+            with pytest.raises(bl.CheckpointError, match="cannot save the training state"):
+                bl.train(mixture(NOISY), "mqar", stopped, progress=fill, **SHORT)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert [path.name for path in (stopped / "training-state").iterdir()] == ["2"]
+
+    @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model", "model.safetensors"])
+    def test_a_users_own_file_is_refused_before_training(self, tmp_path, name):
+        (tmp_path / name).write_text("mine")
+        with pytest.raises(bl.InputError, match=f"already holds {name}"):
+            bl.train(mixture(), "mqar", tmp_path, **SHORT)
 
     def test_a_checkpoint_is_never_overwritten(self, tmp_path):
         bl.save(bl.build(mixture()), tmp_path)
