@@ -79,7 +79,9 @@ def overrides(sets: list[str] | None) -> dict[str, Any]:
 def quantization(text: str | None) -> "Quantize":
     if text is None or "=" not in text:
         return text
-    items = (item.partition("=") for item in text.split(",") if item.strip() != "int8")
+    items = [item.partition("=") for item in text.split(",") if item.strip() != "int8"]
+    if bare := [key for key, equals, _ in items if not equals]:
+        raise InputError(f"--quantize: overrides change the default int8, so give {bare[0]!r} alone or as NAME=VALUE")
     return {key.strip(): value.strip() for key, _, value in items}
 
 

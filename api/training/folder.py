@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch.distributed.checkpoint as dcp
+from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from .trainer import Trainer
 
 RECORD = "training.json"
 
-_STATE = "training-state"
+_STATE, _LOCK = "training-state", ".training.lock"
 
 
 class Progress(Frozen):
@@ -42,6 +43,22 @@ class _Record(Frozen):
     step: int = 0
     finished: bool = False
     history: tuple[Progress, ...] = ()
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keep other runs out of a folder, until the block or this process ends."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path}: is a file, where training needs a folder")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{path}: another process is training in this folder") from None
+    except OSError as error:
+        raise CheckpointError(f"{path}: {error.strerror}") from None
+    with held:
+        yield
 
 
 class RunFolder:

@@ -23,7 +23,7 @@ from blockloom.specs.loading import SpecSource
 from blockloom.specs.model import describe
 from blockloom.specs.sources import Source
 
-from .folder import Progress, RunFolder
+from .folder import Progress, RunFolder, claimed
 from .settings import TaskSettings, TrainingSettings
 from .tasks import load_task
 from .trainer import Diverged, Trainer
@@ -89,7 +89,10 @@ def train(
         if output is not None:
             decisive = settings.model_dump(mode="json", exclude={"gradient_checkpointing"})
             run = {"spec": model.spec.to_dict(), "data": task.fingerprint} | decisive
-            folder = RunFolder(Path(output).expanduser(), run | {"starting weights": start}, trainer)
+            path = Path(output).expanduser()
+            if trainer.ranks.rank == 0:
+                cleanup.enter_context(claimed(path))
+            folder = RunFolder(path, run | {"starting weights": start}, trainer)
         say = progress if trainer.ranks.rank == 0 else lambda message: None
         if folder and folder.record.finished:
             say(f"{output} holds this run, finished")

@@ -12,7 +12,7 @@ IGNORED = -100
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """Logits [tokens, classes] against targets [tokens], each a class or IGNORED."""
-    if fuses_on_cpu(logits):
+    if fuses_on_cpu(logits) and logits.shape[:-1] == targets.shape == (len(logits),):
         return _kernels(logits.contiguous(), targets.contiguous())[0]
     return F.cross_entropy(widen(logits), targets, ignore_index=IGNORED, reduction="sum")
 

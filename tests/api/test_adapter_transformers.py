@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from hub import load_or_skip
 from tiny import VOCABULARY, mixed_batch, mixture, random_model, tokens
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -94,12 +95,7 @@ def test_generation_goes_on_from_embeddings_and_from_a_returned_cache():
 
 
 def test_beams_on_trained_weights_equal_transformers_own():
-    try:
-        model = bl.load("HuggingFaceTB/SmolLM2-135M-Instruct", "float32")
-    except bl.CheckpointError as error:
-        if "the hub did not serve it" not in str(error):
-            raise
-        pytest.skip(str(error))
+    model = load_or_skip()
     tokenizer = bl.load_tokenizer(model.tokenizer_folder, padding_side="left")
     reference = transformers.AutoModelForCausalLM.from_pretrained(model.tokenizer_folder, dtype=torch.float32)
     inputs = tokenizer(["The capital of France is", "Once upon"], padding=True, return_tensors="pt")

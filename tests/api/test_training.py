@@ -167,7 +167,7 @@ class TestFolders:
         assert said[0] == "Resuming after step 2"
         assert said[-1].endswith("finished")
         assert same_weights(bl.load(stopped), whole.model)
-        assert {path.name for path in stopped.iterdir()} == {"blockloom.json", "model.safetensors", "training.json"}
+        assert {path.name for path in stopped.glob("[!.]*")} == {"blockloom.json", "model.safetensors", "training.json"}
         assert torch.equal(torch.get_rng_state(), random)
 
     def test_a_process_killed_while_it_saves_resumes_bit_for_bit(self, whole, tmp_path):
@@ -230,6 +230,10 @@ bl.train({mixture(NOISY).to_dict()}, "mqar", {str(tmp_path)!r}, **{SHORT})"""
         (tmp_path / name).write_text("mine")
         with pytest.raises(bl.InputError, match=f"already holds {name}"):
             bl.train(mixture(), "mqar", tmp_path, **SHORT)
+
+    def test_a_folder_takes_one_run_at_a_time(self, tmp_path):
+        with pytest.raises(bl.InputError, match="another process is training"):
+            bl.train(mixture(), "mqar", tmp_path, progress=lambda _: bl.train(mixture(), "mqar", tmp_path), **SHORT)
 
     def test_a_checkpoint_is_never_overwritten(self, tmp_path):
         bl.save(bl.build(mixture()), tmp_path)
