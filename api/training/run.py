@@ -19,7 +19,7 @@ from blockloom.graphs.devices import Device
 from blockloom.graphs.model import Model
 from blockloom.models import load, obtain
 from blockloom.specs.errors import InputError
-from blockloom.specs.loading import SpecSource
+from blockloom.specs.loading import SpecSource, is_checkpoint
 from blockloom.specs.model import describe
 from blockloom.specs.sources import Source
 
@@ -77,7 +77,9 @@ def train(
     )
     task_settings = task_settings.model_copy(update={"tokenizer": task_settings.tokenizer or model.tokenizer_folder})
     task = load_task(task_settings, model.spec.vocab_size)
-    start = _digest(model) if output is not None else None
+    # Fresh weights may differ in their last bits between machines, and matter to a resumed run only if some are frozen.
+    stored = model is source or (isinstance(source, str | os.PathLike) and is_checkpoint(source))
+    start = _digest(model) if output is not None and (stored or settings.only) else "fresh"
     with ExitStack() as cleanup:
         for parameter in model.parameters() if settings.only else ():
             cleanup.callback(parameter.requires_grad_, parameter.requires_grad)

@@ -15,7 +15,7 @@ def train_only(model: Model, names: Sequence[str]) -> None:
     """Freeze all but the named parts. A block comes with its norm, and with the position table that it adds."""
     chosen = {parameter for name in names for module in _named(model, name) for parameter in module.parameters()}
     if not all(parameter.is_floating_point() for parameter in chosen):
-        raise InputError("int8 weights cannot be trained: load the model without `quantize`")
+        raise InputError("int8 weights cannot be trained: start from a model that is not quantised")
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in chosen)
 

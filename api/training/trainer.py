@@ -70,7 +70,7 @@ class Trainer:
         if settings.only:
             train_only(model, settings.only)
         elif not all(parameter.is_floating_point() for parameter in model.parameters()):
-            raise InputError("int8 weights cannot be trained: load the model without `quantize`, or use `only`")
+            raise InputError("int8 weights cannot be trained: start from a model that is not quantised, or use `only`")
         model.gradient_checkpointing |= settings.gradient_checkpointing
         self._objective = _Objective(model.float() if model.dtype.itemsize < 4 else model)
         self.ranks.shard(self._objective, model.residuals)

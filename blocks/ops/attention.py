@@ -36,9 +36,18 @@ def attention(
         return gpu.attention(q, keys, values, visible, counts, since)
     if wants_reference():
         return apply_weights(attention_weights(q, keys, visible, since), values)
-    mask = _visibility(keys, visible, since)
-    k, v = (cache[:, :, : mask.shape[-1]].to(q.dtype) for cache in (keys, values))
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
+    mask = None if since is None and _is_causal(keys, visible, counts) else _visibility(keys, visible, since)
+    k, v = (cache[:, :, : q.shape[1] if mask is None else mask.shape[-1]].to(q.dtype) for cache in (keys, values))
+    y = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return y.transpose(1, 2)
+
+
+def _is_causal(keys: Tensor, visible: Tensor, counts: Tensor) -> bool:
+    """Whether each real token sees just those up to itself, as in training: then no mask of T x T need be kept."""
+    if needs_fixed_shapes(keys):
+        return False
+    column = torch.arange(visible.shape[1], device=visible.device)
+    return bool(((visible == column + 1) | (column >= counts.unsqueeze(1))).all())
 
 
 def attention_weights(q: Tensor, keys: Tensor, visible: Tensor, since: Tensor | None = None) -> Tensor:

@@ -100,6 +100,7 @@ def _copy_from(cache: Cache, state: list[Tensor]) -> Cache:
 def _tidy(module: fx.GraphModule) -> None:
     """Drop what a functional graph doesn't need. Each state is then copied only by the op that writes it."""
     for node in list(module.graph.nodes):
+        node.meta.pop("stack_trace", None)  # half of a small file, and it names the folders of this machine
         if node.target is aten._assert_tensor_metadata.default:
             module.graph.erase_node(node)
         elif node.target in (aten.clone.default, aten.alias.default, aten.detach.default, aten.copy.default):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -161,14 +162,20 @@ class TestFolders:
 
     def test_a_stopped_run_resumes_bit_for_bit_and_then_stays_finished(self, whole, stopped):
         said, random = [], torch.get_rng_state()
-        for model in (bl.build(mixture(NOISY)) for _ in range(2)):
-            assert bl.train(model, "mqar", stopped, progress=said.append, **SHORT).history == whole.history
-            assert same_weights(model, whole.model)
+        for _ in range(2):
+            result = bl.train(mixture(NOISY), "mqar", stopped, progress=said.append, **SHORT)
+            assert result.history == whole.history
+            assert same_weights(result.model, whole.model)
         assert said[0] == "Resuming after step 2"
         assert said[-1].endswith("finished")
         assert same_weights(bl.load(stopped), whole.model)
         assert {path.name for path in stopped.glob("[!.]*")} == {"blockloom.json", "model.safetensors", "training.json"}
         assert torch.equal(torch.get_rng_state(), random)
+
+    def test_a_built_model_gets_the_weights_of_its_finished_run(self, whole, tmp_path):
+        for model in (bl.build(mixture(NOISY)) for _ in range(2)):
+            bl.train(model, "mqar", tmp_path, **SHORT)
+            assert same_weights(model, whole.model)
 
     def test_a_process_killed_while_it_saves_resumes_bit_for_bit(self, whole, tmp_path):
         script = f"""
@@ -210,7 +217,7 @@ bl.train({mixture(NOISY).to_dict()}, "mqar", {str(tmp_path)!r}, **{SHORT})"""
     def test_weights_that_diverged_are_not_saved(self, tmp_path):
         with pytest.raises(Diverged, match="held-out loss"):
             bl.train(mixture(), "mqar", tmp_path, **SHORT | {"steps": 1, "learning_rate": 1e30})
-        assert [path.name for path in tmp_path.iterdir()] == ["training.json"]
+        assert [path.name for path in tmp_path.glob("[!.]*")] == ["training.json"]
 
     def test_a_full_disk_leaves_the_last_state_and_no_other(self, stopped):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -232,8 +239,9 @@ bl.train({mixture(NOISY).to_dict()}, "mqar", {str(tmp_path)!r}, **{SHORT})"""
             bl.train(mixture(), "mqar", tmp_path, **SHORT)
 
     def test_a_folder_takes_one_run_at_a_time(self, tmp_path):
+        run = partial(bl.train, mixture(), "mqar", tmp_path, **SHORT)
         with pytest.raises(bl.InputError, match="another process is training"):
-            bl.train(mixture(), "mqar", tmp_path, progress=lambda _: bl.train(mixture(), "mqar", tmp_path), **SHORT)
+            run(progress=lambda _: run())
 
     def test_a_checkpoint_is_never_overwritten(self, tmp_path):
         bl.save(bl.build(mixture()), tmp_path)

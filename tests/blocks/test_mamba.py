@@ -12,7 +12,7 @@ from blockloom.blocks.ops.associative_scan import CHUNK, associative_scan
 from blockloom.blocks.ops.scan import sequential_scan
 from blockloom.compile.regions import has_compiler
 from blockloom.graphs.layout import locate
-from blockloom.specs.kinds import MambaSpec
+from blockloom.specs.kinds import AttentionSpec, MambaSpec
 from blockloom.testing import assert_close
 from blockloom.testing.strategies import WIDTH, block_specs
 
@@ -81,8 +81,9 @@ def test_compiled_gradients_through_several_layers_and_chunks_equal_a_plain_loop
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["portable", "kernels"])
-def test_training_memory_is_linear_in_length(dtype):
-    model = random_model(stack(MambaSpec(), num_layers=2), dtype)
+@pytest.mark.parametrize("block", [MambaSpec(), AttentionSpec(num_heads=4, num_kv_heads=2)], ids=lambda b: b.kind)
+def test_training_memory_is_linear_in_length(block, dtype):
+    model = random_model(stack(block, num_layers=2), dtype)
 
     def saved_bytes(length):
         sizes = []

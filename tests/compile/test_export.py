@@ -152,6 +152,7 @@ def test_the_command_stores_int8_weights_once(tmp_path, capsys):
     printed, loaded = json.loads(capsys.readouterr().out), Exported(str(path))
     assert printed == loaded.about | {"path": str(path), "bytes": path.stat().st_size}
     assert (printed["version"], printed["prefill_chunk"]) == (1, 21)
+    assert b'.py\\", line' not in path.read_bytes()  # no stack trace names a folder of this machine
     assert torch.int8 in {weight.dtype for weight in loaded.weights}
     assert printed["bytes"] < 1.5 * sum(weight.nbytes for weight in loaded.weights)
     assert loaded.generate(PROMPTS, 9) == [engine_tokens(model, prompt, "int8") for prompt in PROMPTS]
