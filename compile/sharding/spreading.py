@@ -23,6 +23,8 @@ def place_units(model: Model, device_map: DeviceMap, max_memory: MaxMemory | Non
     """The device of each of a skeleton's units."""
     if device_map == "auto":
         return _automatic(model, max_memory)
+    if device_map in ("balanced", "balanced_low_0", "sequential"):  # transformers' other strategies
+        raise InputError(f'there is no device map {device_map!r}: use "auto", and steer it with max_memory')
     return _explicit(model.spec, device_map if isinstance(device_map, Mapping) else {"": device_map})
 
 

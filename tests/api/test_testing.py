@@ -28,8 +28,10 @@ RUNNABLE = [name for name, property in PROPERTIES.items() if has_compiler() or n
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
 
 
-@pytest.mark.parametrize("name", RUNNABLE)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "name"),  # an ext block is the mlp's module with other defaults, so it is not compiled a second time
+    [(kind, name) for kind in KINDS for name in RUNNABLE if kind != "ext" or not PROPERTIES[name].compiles],
+)
 def test_every_kind(kind, name):
     check_block(kind, [name])
 

@@ -114,9 +114,11 @@ class TestOneMixture:
         assert compiled == []
 
 
-@pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", "int8"), ("float16", None)])
-def test_narrow_weights_pass_verification(dtype, quantize):
-    spec = mixture({"num_layers": 2, "blocks.switch.intermediate_size": 40})
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "ffn"), [("bfloat16", "int8", ["switch", "moe"]), ("float16", None, ["moe", None])]
+)
+def test_narrow_weights_pass_verification(dtype, quantize, ffn):
+    spec = mixture({"num_layers": 2, "blocks.switch.intermediate_size": 40, "schedule.ffn.0.pattern": ffn})
     model = bl.Engine(random_model(spec, getattr(torch, dtype)), backend="eager", quantize=quantize).model
     assert all(check.passed for check in bl.verify(model))
 
