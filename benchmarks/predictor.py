@@ -31,6 +31,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("space", nargs="?", default=SPACE)
 parser.add_argument("--specs", type=int, default=20)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--retime", action="store_true", help="time each spec's blocks just before it, to leave out drift")
 arguments = parser.parse_args()
 
 space = load_space(arguments.space)
@@ -40,13 +41,17 @@ for point in draws(space, random.Random(arguments.seed)):
     if len(specs) < arguments.specs and (candidate := sieve.admit(point, specs)):
         specs[candidate.design] = candidate
 
-predicted = [predictor.predict(candidate.spec) for candidate in specs.values()]  # all before any is built
-measured = []
-print(f"{predictor.machine}; {predictor.probes_timed} probes timed in this run\n")
+for candidate in () if arguments.retime else specs.values():
+    predictor.predict(candidate.spec)  # every block is timed before any spec is built
+predicted, measured = [], []
+print(f"{predictor.machine}\n")
 print(
     "| Width | Layers | Parameters | Prefill predicted | Measured | Decode predicted | Measured |\n" + "|---:" * 7 + "|"
 )
-for candidate, guess in zip(specs.values(), predicted, strict=True):
+for candidate in specs.values():
+    if arguments.retime:
+        predictor.retime()
+    predicted.append(guess := predictor.predict(candidate.spec))
     measured.append(predictor.measure(candidate.spec))
     sizes = candidate.spec.hidden_size, candidate.spec.num_layers, candidate.metrics["parameters"]
     cells = [*sizes, *(speeds[name] for name in guess for speeds in (guess, measured[-1]))]

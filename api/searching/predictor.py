@@ -76,7 +76,7 @@ class Predictor:
         self.backend, self.progress = backend, progress
         self.machine = machine_name(self.device, backend)
         self.key = digest([_VERSION, self.machine, code_version(), self.workload.model_dump()])
-        self.probes_timed = 0
+        self.probes_timed, self._trusts_disk = 0, True
         self._curves: dict[str, Curves] = {}
         self._parts: dict[Any, dict[str, np.ndarray]] = {}
 
@@ -99,6 +99,10 @@ class Predictor:
         """The same figures from the whole model, compiled."""
         watch = Stopwatch(load_spec(source), self.workload, self.device, self.backend, self.progress)
         return speeds(self.workload, *in_turns([watch.prefill], 7), *in_turns([watch.decode], 15))
+
+    def retime(self) -> None:
+        """From now on, time each block again when it is next needed: the machine's speed may have changed."""
+        self._curves, self._parts, self._trusts_disk = {}, {}, False
 
     def _footprint(self, spec: ModelSpec) -> int:
         load = self.workload
@@ -165,7 +169,7 @@ class Predictor:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a damaged file is measured again
             stored = json.loads(path.read_bytes())
             curves = {p: [float(stored[p][i]) for i in range(len(sizes))] for p, sizes in _FOOTPRINTS.items()}
-            if all(0 < value < math.inf for curve in curves.values() for value in curve):
+            if self._trusts_disk and all(0 < value < math.inf for curve in curves.values() for value in curve):
                 return self._curves.setdefault(key, curves)
         self._curves[key] = self._time(probe)
         with contextlib.suppress(BlockloomError), replacing_file(path) as draft:  # a full disk only costs time
