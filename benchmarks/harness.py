@@ -57,11 +57,13 @@ def main() -> None:
     ours = BlockloomLM(options.checkpoint, dtype="float32", device=device)
     peer = HFLM(options.checkpoint, dtype="float32", device=device)
     peers = {size: HFLM(peer.model, tokenizer=peer.tokenizer, batch_size=size) for size in (1, 8, 32)}
+    # Its float32 softmax is off by 3e-5, which is more than the tolerance of a log-likelihood near zero.
+    exact = HFLM(peer.model, tokenizer=peer.tokenizer, batch_size=8, softmax_dtype="float64")
 
     for task, kind in TASKS.items():
         shots = 0 if kind == "loglikelihood_rolling" else options.fewshot
         runs, firsts = [], []
-        for model in (ours, peers[8]):
+        for model in (ours, exact):
             start = time.perf_counter()
             runs.append(simple_evaluate(model, tasks=[task], task_manager=manager, num_fewshot=shots))
             firsts.append(time.perf_counter() - start)

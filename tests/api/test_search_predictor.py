@@ -89,6 +89,9 @@ def test_measurements_are_kept_for_one_machine_and_workload(timed, measurements,
         path.write_text(damage)
     assert (probes(), probes()) == (3, 0)
     assert probes(Workload(context=128, batch_size=2, dtype="float32")) == probes(backend="eager") == 5
+    (again := Predictor(LOAD)).retime()
+    again.predict(SPEC)
+    assert again.probes_timed == 5
     monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
     assert probes() == 5
     monkeypatch.setattr(predictor, "code_version", lambda: "another")
