@@ -100,6 +100,7 @@ class Trainer:
     def advance(self, steps: int = 1) -> float:
         """Take `steps` updates, and return their mean loss."""
         settings, total = self.settings, torch.zeros((), device=self.ranks.device)
+        self.optimizer.zero_grad()  # whatever the caller, or an interrupted step, left behind
         for _ in range(steps):
             with self._running(training=True):
                 loss = self._objective(*self._share(self.task.batch(settings.batch_size, settings.seed, self.step)))

@@ -116,3 +116,11 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so():
     done = subprocess.run(command, env=os.environ | {"CXX": "/no/compiler"}, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["backend"] == "eager"
     assert "install g++" in done.stderr
+
+
+def test_ctrl_c_gets_a_message_and_status_130(run, monkeypatch, tmp_path):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("blockloom.training.Trainer.evaluate", interrupt)
+    assert "Interrupted" in run("train", "jamba-7m", "mqar", "--output", tmp_path, status=130)

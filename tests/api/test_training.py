@@ -139,6 +139,12 @@ def test_bad_settings_are_named(options, message):
         bl.train(mixture(), **SHORT | {"data": "mqar"} | options)
 
 
+def test_gradients_left_on_a_model_are_no_part_of_its_training():
+    clean, used = bl.build(mixture()), bl.build(mixture())
+    used([[1, 2, 3]], labels=[[1, 2, 3]]).loss.backward()
+    assert same_weights(*(bl.train(model, "mqar", **SHORT | {"steps": 1}).model for model in (clean, used)))
+
+
 def test_a_step_that_diverges_changes_no_weight():
     model = bl.build(mixture())
     trainer = Trainer(model, load_task(TaskSettings(length=9, pairs=2), 29), TrainingSettings())
