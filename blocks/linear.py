@@ -86,12 +86,16 @@ class Linear(KeepsFloat32):
         if self.scale is None:
             weight.copy_(values)
             return
+        (low, high), scales = values.aminmax(dim=-1), self.scale[rows]
+        scales.copy_(self.row_peaks(torch.maximum(-low, high).to(scales.device, torch.float32)) / 127)
         step = max(1, _PIECE // weight.shape[-1])
-        pieces = (t.split(step) for t in (values.flatten(0, -2), weight.flatten(0, -2), self.scale[rows].view(-1, 1)))
+        pieces = (t.split(step) for t in (values.flatten(0, -2), weight.flatten(0, -2), scales.view(-1, 1)))
         for source, target, scale in zip(*pieces, strict=True):
-            source = source.to(target.device, torch.float32)
-            scale.copy_(source.abs().amax(-1, keepdim=True) / 127)
-            target.copy_((source / scale.clamp(min=torch.finfo().tiny)).round_())
+            target.copy_((source.to(target.device, torch.float32) / scale.clamp(min=torch.finfo().tiny)).round_())
+
+    def row_peaks(self, own: Tensor) -> Tensor:
+        """Each row's largest magnitude, given that of the part of it which this map holds."""
+        return own
 
     def values(self, rows: Any = ...) -> Tensor:
         """`weight[rows]` in floating point."""

@@ -1,5 +1,6 @@
 """Schedule rules: which named block stands in each slot of each layer."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Annotated, Self
@@ -76,3 +77,11 @@ def resolve(rules: Sequence[Rule], num_layers: int) -> list[str | None]:
             for index, name in zip(taken, cycle(turns)):
                 names[index] = name
     return names
+
+
+def layer_range(text: str, num_layers: int) -> range | None:
+    """The layers that `4` or `30-31` names, if it is such a text and they all exist."""
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text)
+    if found and int(found[1]) <= (last := int(found[2] or found[1])) < num_layers:
+        return range(int(found[1]), last + 1)
+    return None

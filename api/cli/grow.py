@@ -9,6 +9,7 @@ from typer import Argument, Option
 from blockloom.specs import load_spec
 from blockloom.specs.base import MAX_LAYERS
 from blockloom.specs.errors import InputError
+from blockloom.specs.schedule import layer_range
 
 from . import options
 from .output import plain, print_json, progress
@@ -65,11 +66,10 @@ def _appended(items: list[str]) -> dict[str, int]:
 def _origins(text: str) -> list[int | None]:
     origins: list[int | None] = []
     for item in text.replace(",", " ").split():
-        found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)
         if item == "new":
             origins.append(None)
-        elif found and int(found[1]) <= (last := int(found[2] or found[1])) < MAX_LAYERS:
-            origins += range(int(found[1]), last + 1)
+        elif layers := layer_range(item, MAX_LAYERS):
+            origins += layers
         else:
             raise InputError(f"--layers takes the source's layers and `new`, as in 0-14,new,15-29, not {item!r}")
     return origins

@@ -72,7 +72,7 @@ def train(
             progress=say,
             **settings,
         )
-    if torch.distributed.is_initialized() and torch.distributed.get_rank():
+    if not options.is_first_rank():
         return
     if as_json:
         summary = {

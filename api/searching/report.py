@@ -51,11 +51,11 @@ def report_html(result: Result) -> str:
 
 def _blocks(spec: ModelSpec) -> dict[str, str]:
     """The settings of each block that is in use."""
-    used, blocks = {placed.name for placed in spec.placements}, brief(spec)["blocks"]
+    blocks = brief(spec)["blocks"]
     return {
         name: ", ".join([block.pop("kind"), *(f"{field} {json.dumps(value)}" for field, value in block.items())])
         for name, block in blocks.items()
-        if name in used
+        if name in spec.uses
     }
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from blockloom.compile.sharding.launch import rank, world_size
 from blockloom.graphs.losses import pooled_routes
 from blockloom.graphs.model import Model
 from blockloom.specs.errors import InputError
@@ -20,7 +21,7 @@ class Ranks:
         if device.type == "meta":
             raise InputError("a model on the meta device has no weights to train")
         self.device = device
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.count = rank(), world_size()
         if batch_size % self.count:
             usable = -(-batch_size // self.count) * self.count
             raise InputError(f"a batch of {batch_size} rows doesn't divide among {self.count} ranks; {usable} would")

@@ -1,14 +1,12 @@
 """Choosing the parts of a model that are trained."""
 
-import re
 from collections.abc import Sequence
 
 from torch import nn
 
 from blockloom.graphs.model import Model
 from blockloom.specs.errors import InputError
-
-_LAYERS = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
+from blockloom.specs.schedule import layer_range
 
 
 def train_only(model: Model, names: Sequence[str]) -> None:
@@ -31,10 +29,8 @@ def _named(model: Model, name: str) -> Sequence[nn.Module]:
     meanings |= {at.name: [r for p, r in placed if p.name == at.name] for at, _ in placed}
     if name in meanings:
         return meanings[name]
-    if span := _LAYERS.fullmatch(name):
-        first, last = int(span[1]), int(span[2] or span[1])
-        if first <= last < spec.num_layers:
-            return list(model.layers)[first : last + 1]
+    if layers := layer_range(name, spec.num_layers):
+        return [model.layers[index] for index in layers]
     raise InputError(
         f"only: {spec.name} has no {name!r}; it has {', '.join(meanings)} and layers 0-{spec.num_layers - 1}"
     )

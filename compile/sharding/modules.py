@@ -55,19 +55,9 @@ class LinearPart(Ranked):
         y = super().forward(x, torch.where(own, choices, -1))  # another rank's expert is skipped
         return _summed(y if self.bias is None else torch.where(own.unsqueeze(-1), y, 0), self.sums_outputs)
 
-    @torch.no_grad()
-    def assign(self, values: Tensor, rows: object = ...) -> None:
+    def row_peaks(self, own: Tensor) -> Tensor:
         """An int8 row takes its scale from the whole row, so it rounds as it would in one process."""
-        if self.scale is None or self.row_ranks == 1:
-            super().assign(values, rows)
-            return
-        weight, scale = (tensor[rows] for tensor in (self.weight, self.scale))  # type: ignore[index]
-        low, high = values.aminmax(dim=-1)
-        peak = torch.maximum(-low, high).to(scale.device, torch.float32).contiguous()
-        scale.copy_(collectives.largest(peak, self.row_ranks) / 127)
-        pieces = (t.split(256) for t in (values.flatten(0, -2), weight.flatten(0, -2), scale.view(-1, 1)))
-        for source, target, unit in zip(*pieces, strict=True):
-            target.copy_((source.to(target.device, torch.float32) / unit.clamp(min=torch.finfo().tiny)).round_())
+        return own if self.row_ranks == 1 else collectives.largest(own.contiguous(), self.row_ranks)
 
 
 class VocabularyPart(Ranked, Vocabulary):

@@ -9,6 +9,7 @@ from blockloom.graphs.devices import Device, free_memory, resolve_device, tensor
 from blockloom.graphs.model import Model
 from blockloom.specs import ModelSpec
 from blockloom.specs.errors import BackendError, InputError
+from blockloom.specs.schedule import layer_range
 from blockloom.specs.sharding.plan import balance, fill, parse_bytes, units
 
 DeviceMap = Device | Mapping[str, Device]
@@ -79,10 +80,9 @@ def _named(spec: ModelSpec, key: str) -> list[str]:
         return units(spec)
     if (name := _ALIASES.get(name, name)) in ("embedding", "head"):
         return [name]
-    if found := re.fullmatch(r"(?:layers|h)(?:\.(\d{1,9})(?:-(\d{1,9}))?)?", name):
-        first, last = int(found[1] or 0), int(found[2] or found[1] or spec.num_layers - 1)
-        if first <= last < spec.num_layers:
-            return [f"layers.{index}" for index in range(first, last + 1)]
+    stem, dot, text = name.partition(".")
+    if stem in ("layers", "h") and (layers := layer_range(text, spec.num_layers) if dot else range(spec.num_layers)):
+        return [f"layers.{index}" for index in layers]
     raise InputError(
         f"device_map: {key!r} names no part of {spec.name}; there are embedding, head, layers.0 to "
         f'layers.{spec.num_layers - 1}, ranges such as layers.0-{spec.num_layers - 1}, and "" for all the rest'
