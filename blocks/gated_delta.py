@@ -36,7 +36,7 @@ class GatedDelta(Convolved):
         self.in_proj = Linear(width, sum(self.in_proj_sizes))
         self.add_convolution(spec.conv_channels, bias=False)
         self.dt_bias, self.A_log = (nn.Parameter(torch.empty(spec.num_heads)) for _ in range(2))
-        self.norm = Norm(spec.value_size, eps)
+        self.norm = Norm(spec.value_size, spec.output_norm_eps or eps)
         self.out_proj = Linear(spec.channels, width)
 
     @torch.no_grad()
@@ -59,6 +59,8 @@ class GatedDelta(Convolved):
         v = v.unflatten(-1, by_value_head)  # [B, T, H, P]
 
         rate = beta.flatten(2).sigmoid()  # [B, T, H]
+        if spec.negative_eigenvalues:
+            rate = 2 * rate
         log_decay = -upcast(self.A_log).exp() * F.softplus(dt.flatten(2) + self.dt_bias)
         y = ops.linear_attention(q, k, v, log_decay, rate, state["memory"], context.counts, delta=True)
         y = self.norm(y).flatten(2) * F.silu(upcast(gate)).flatten(2)

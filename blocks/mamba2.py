@@ -30,7 +30,8 @@ class Mamba2(Convolved):
         self.in_proj = Linear(width, sum(self.in_proj_sizes), spec.bias)
         self.add_convolution(conv_channels, spec.conv_bias)
         self.dt_bias, self.A_log, self.D = (nn.Parameter(torch.empty(spec.num_heads)) for _ in range(3))
-        self.norm = Norm(inner, eps, groups=spec.num_groups if spec.grouped_norm else 1)
+        groups = spec.num_groups if spec.grouped_norm else 1
+        self.norm = nn.Identity() if spec.output_norm == "none" else Norm(inner, eps, groups=groups)
         self.out_proj = Linear(inner, width, spec.bias)
 
     @torch.no_grad()
@@ -43,6 +44,10 @@ class Mamba2(Convolved):
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         spec = self.spec
         gate, ubc, dt = self.in_proj(x).split(self.in_proj_sizes, dim=-1)
+        if scales := spec.projection_scales:
+            u, b, c = ubc.split(self.conv_sizes, dim=-1)
+            ubc = torch.cat([u * scales.u, b * scales.b, c * scales.c], dim=-1)
+            gate, dt = gate * scales.gate, dt * scales.step
         u, b, c = self.convolve(ubc, state, context, spec.activation).split(self.conv_sizes, dim=-1)
         u = u.unflatten(-1, (spec.num_heads, -1))  # [B, T, H, P]
         b, c = b.unflatten(-1, (spec.num_groups, -1)), c.unflatten(-1, (spec.num_groups, -1))  # [B, T, G, N]
@@ -51,4 +56,6 @@ class Mamba2(Convolved):
         # This recurrence is linear attention, with c as the query, b as the key and u as the value.
         y = ops.linear_attention(c, b, u, log_decay, step, state["ssm"], context.counts)
         y = (y + self.D.unsqueeze(-1) * u).flatten(2)
-        return self.out_proj(self.norm(y * F.silu(upcast(gate))).to(x.dtype))
+        gate = F.silu(upcast(gate))
+        y = self.norm(y) * gate if spec.output_norm == "before_gate" else self.norm(y * gate)
+        return self.out_proj(y.to(x.dtype))

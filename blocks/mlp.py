@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: F.relu(x).square(),
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "tanh": torch.tanh,
 }
 
@@ -34,10 +35,25 @@ class FeedForward(Block):
     def transform(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
         activation = ACTIVATIONS[self.spec.activation]
         hidden = self.up(x, choices)
+        if not self.spec.has_plain_activation:
+            hidden = _adjusted(hidden, self.spec)
         hidden = gated(hidden, activation) if self.spec.gated else activation(hidden)
         if self.training:
             hidden = F.dropout(hidden, self.spec.dropout)
         return self.down(hidden, choices)
+
+
+def _adjusted(hidden: Tensor, spec: FeedForwardSpec) -> Tensor:
+    """The output of `up` after the spec's `activation_scale`, `limit` and `up_offset`."""
+    gate, up = hidden.chunk(2, dim=-1) if spec.gated else (hidden, None)
+    gate = gate * spec.activation_scale
+    if spec.limit is not None:
+        gate = gate.clamp(max=spec.limit)
+    if up is None:
+        return gate
+    if spec.limit is not None:
+        up = up.clamp(-spec.limit, spec.limit)
+    return torch.cat([gate, up + spec.up_offset], dim=-1)
 
 
 @register_block(MLPSpec)

@@ -15,7 +15,7 @@ Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Rate = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=MAX_SIZE)]  # with a bound, pydantic also refuses lone surrogates
 Flag = Annotated[bool, Field(strict=True)]
-Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "tanh"]
+Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "tanh"]
 DtypeName = Literal["float64", "float32", "bfloat16", "float16"]
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8}
@@ -42,6 +42,11 @@ class FrozenDict(dict[str, _V]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (dict(self),)
+
+
+def omitted_at(default: object) -> Any:
+    """A field that `to_dict` leaves out while it has its default, so that specs which don't use it stay as stored."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def linear_size(inputs: int, outputs: int, bias: bool = False) -> int:

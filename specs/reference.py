@@ -18,7 +18,7 @@ Every field of a [spec](specs.md), as `blockloom schema` describes it. [Blocks](
 A size is a whole number from 1, and an index one from 0, to {MAX_SIZE:,}.
 """
 _SECTIONS = {"Schedule": "schedule", "Rule": "rule", "NormSpec": "norm", "HeadSpec": "head", "SpoutSpec": "spout"}
-_ROPE = {"RopeSpec": "rope", "RopeScaling": "scaling"}
+_INSIDE_BLOCKS = {"RopeSpec": "rope", "RopeScaling": "scaling", "ProjectionScales": "projection_scales"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _TYPES = {"string": "text", "boolean": "flag", "integer": "whole number", "object": "mapping"}
 
@@ -27,7 +27,7 @@ def reference() -> str:
     built_in = {cls.__name__: kind for kind, cls in BLOCK_SPECS.items() if cls.__module__.startswith(kinds.__name__)}
     schema = full_schema(built_in.values())
     mixers_first = sorted(built_in.items(), key=lambda item: (BLOCK_SPECS[item[1]].slot != "mixer", item[1]))
-    titles = _SECTIONS | dict(mixers_first) | _ROPE
+    titles = _SECTIONS | dict(mixers_first) | _INSIDE_BLOCKS
     lines = [_INTRODUCTION, *_section("Top level", schema, titles)]
     for name in sorted(schema["$defs"], key=list(titles).index):
         lines += _section(f"`{titles[name]}`", schema["$defs"][name], titles)

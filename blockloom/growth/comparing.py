@@ -32,9 +32,6 @@ def block_changes(old: BlockSpec, new: BlockSpec, model: ModelSpec, handled: Col
     """Why two blocks of one kind compute different results. The caller accounts for the fields in `handled`."""
     ignored = {*_TRAINING_ONLY, *_BIASES, *handled}
     before, after = explicit(old, model), explicit(new, model)
-    for field in sorted(before.keys() ^ after.keys()):  # some fields are written only where they are set
-        before.setdefault(field, getattr(old, field))
-        after.setdefault(field, getattr(new, field))
     before = {field: value for field, value in before.items() if field not in ignored}
     after = {field: value for field, value in after.items() if field not in ignored}
     if changed := differences(before, after):

@@ -13,6 +13,7 @@ _ACTIVATIONS = {
     "relu2": ("relu2",),
     "gelu": ("gelu", "gelu_python"),
     "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"),
+    "quick_gelu": ("quick_gelu",),
     "tanh": ("tanh",),
 }
 

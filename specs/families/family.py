@@ -15,7 +15,7 @@ from ..limits import bounded
 from ..model import ModelSpec, assign_path, parse_spec
 from ..problems import FieldPath, Problem, clip, problems_of, report
 from .classifier import read_classifier, write_classifier
-from .fitting import explicit
+from .fitting import all_fields, explicit
 from .tensors import TensorTable, without_prefix
 
 Data = dict[str, Any]
@@ -170,7 +170,8 @@ class Family:
         """The nearest config. It computes what the spec does only if the spec's `round_trip` does."""
         first = {placed.block.kind: placed.block for placed in reversed(spec.placements)}
         roles = {name: first.get(block["kind"]) for name, block in self.template["blocks"].items()}
-        data = spec.to_dict() | {"blocks": {name: explicit(block, spec) for name, block in roles.items() if block}}
+        data = all_fields(spec, exclude={"blocks", "schedule"})
+        data["blocks"] = {name: explicit(block, spec) for name, block in roles.items() if block}
         config: Data = {"model_type": self.model_type, "architectures": [self.language_model]}
         for setting in self.settings:
             config[setting.key] = self.defaults.get(setting.key, setting.default)

@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
+
+from pydantic import BaseModel
 
 from blockloom.common.errors import SpecError
 
 from ..block import BlockSpec
 from ..kinds import AttentionSpec, GatedDeltaSpec, Mamba2Spec, MambaSpec, MoESpec, SwitchSpec
+from ..kinds.mamba2 import ProjectionScales
 from ..model import SLOTS, ModelSpec
 
 _TRAINING_ONLY = {"init_std", "dropout", "router_jitter", "balance_loss_weight", "z_loss_weight"}
@@ -21,18 +24,31 @@ _SCALING_FIELDS = {
 }
 
 
+def all_fields(section: BaseModel, exclude: Set[str] = frozenset()) -> dict[str, Any]:
+    """A spec or a part of one as plain data, with the fields that `model_dump` leaves out at their defaults."""
+    dumped = section.model_dump(mode="json", exclude=set(exclude))
+    return {
+        name: all_fields(value) if isinstance(value, BaseModel) else dumped.get(name, value)
+        for name, value in section
+        if name in type(section).model_fields and name not in exclude
+    }
+
+
 def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
     """The block's fields, written so that blocks which compute the same are equal."""
-    data, width = block.model_dump(mode="json"), spec.hidden_size
+    data, width = all_fields(block), spec.hidden_size
     if isinstance(block, AttentionSpec):
         data |= _explicit_attention(block, width)
     elif isinstance(block, MambaSpec):
         data["dt_rank"] = block.rank(width)
     elif isinstance(block, Mamba2Spec):
         data |= {"head_dim": block.head_size(width), "grouped_norm": block.grouped_norm or block.num_groups == 1}
+        data["projection_scales"] = all_fields(block.projection_scales or ProjectionScales())
+        data["grouped_norm"] |= block.output_norm == "none"
         del data["expand"]
     elif isinstance(block, GatedDeltaSpec):
         data |= {"num_key_heads": block.key_heads, "value_dim": block.value_size}
+        data["output_norm_eps"] = None if block.output_norm_eps == spec.norm.eps else block.output_norm_eps
     elif isinstance(block, MoESpec):
         if block.top_groups in (None, block.expert_groups):
             data |= {"expert_groups": 1, "top_groups": None}
@@ -54,7 +70,7 @@ def _explicit_attention(block: AttentionSpec, width: int) -> dict[str, Any]:
     if block.rope and (scaling := block.rope.scaling):
         fields = scaling.model_dump() | {"attention_factor": scaling.magnitude}
         used = ("type", "factor", *_SCALING_FIELDS[scaling.type])
-        data["rope"] = block.rope.model_dump() | {"scaling": {name: fields[name] for name in used}}
+        data["rope"] = all_fields(block.rope) | {"scaling": {name: fields[name] for name in used}}
     return data
 
 
@@ -103,7 +119,7 @@ def _misplaced(spec: ModelSpec, restored: ModelSpec, title: str) -> Iterator[str
 
 
 def _changed_fields(spec: ModelSpec, restored: ModelSpec, title: str) -> Iterator[str]:
-    ours, theirs = (each.model_dump(mode="json", exclude=_SPELLING) for each in (spec, restored))
+    ours, theirs = (all_fields(each, exclude=_SPELLING) for each in (spec, restored))
     yield from _differences("", ours, theirs, title)
     for placed in spec.placements:
         other = getattr(restored.layers[placed.layer], placed.slot)

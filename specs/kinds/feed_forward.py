@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from ..base import Activation, DtypeName, Flag, Positive, Rate, Size, Weight, linear_size
+from ..base import Activation, DtypeName, Flag, Positive, Rate, Size, Weight, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide
+
+ACTIVATION_FIELDS = ("activation", "activation_scale", "limit", "up_offset")
 
 
 class FeedForwardSpec(BlockSpec):
@@ -23,6 +25,17 @@ class FeedForwardSpec(BlockSpec):
     """Biases on the projections."""
     dropout: Rate = 0.0
     """Dropout after the activation, in training."""
+    activation_scale: Positive = omitted_at(1.0)
+    """Multiplies the activation's input."""
+    limit: Positive | None = omitted_at(None)
+    """Caps the activation's input at this, and keeps a `gated` block's second projection within ± this."""
+    up_offset: Weight = omitted_at(0.0)
+    """Added to a `gated` block's second projection, after the `limit`."""
+
+    @property
+    def has_plain_activation(self) -> bool:
+        """Whether the first projection goes to the activation, and to the gating, unchanged."""
+        return self.activation_scale == 1 and self.limit is None and self.up_offset == 0
 
     def mlp_parameters(self, width: int) -> int:
         up = linear_size(width, 2 * self.intermediate_size if self.gated else self.intermediate_size, self.bias)
@@ -141,7 +154,7 @@ class MoESpec(RoutedSpec):
     def shared_expert(self) -> MLPSpec | None:
         if self.shared_size is None:
             return None
-        alike = self.model_dump(include={"activation", "gated", "dropout"})
+        alike = self.model_dump(include={*ACTIVATION_FIELDS, "gated", "dropout"})
         return MLPSpec(intermediate_size=self.shared_size, bias=self.shared_bias, **alike)
 
     def expert_width(self, width: int) -> int:

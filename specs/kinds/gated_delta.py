@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from ..base import Activation, Size, linear_size
+from ..base import Activation, Flag, Positive, Size, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, must_divide
 
@@ -28,6 +28,10 @@ class GatedDeltaSpec(BlockSpec):
     """The tokens that the convolution spans."""
     activation: Activation = "silu"
     """Applied after the convolution. The gate is always SiLU."""
+    negative_eigenvalues: Flag = omitted_at(False)
+    """Let the writing rate `beta` reach 2 in place of 1, so that a token can flip the sign of what a key recalls."""
+    output_norm_eps: Positive | None = omitted_at(None)
+    """Added to the variance in the norm of the heads' outputs; `norm.eps` if unset."""
 
     @property
     def key_heads(self) -> int:

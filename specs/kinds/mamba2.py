@@ -3,9 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from ..base import Activation, Flag, Positive, Size, Weight, linear_size
+from ..base import Activation, Flag, Frozen, Positive, Size, Weight, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide
+
+
+class ProjectionScales(Frozen):
+    """Constants that multiply the parts of Mamba-2's input projection, as in Falcon-H1."""
+
+    gate: Positive = 1.0
+    """Multiplies the gate."""
+    u: Positive = 1.0
+    """Multiplies the input of the recurrence, before the convolution."""
+    b: Positive = 1.0
+    """Multiplies B, before the convolution."""
+    c: Positive = 1.0
+    """Multiplies C, before the convolution."""
+    step: Positive = 1.0
+    """Multiplies the time step, before its bias."""
 
 
 @register_spec
@@ -40,6 +55,10 @@ class Mamba2Spec(BlockSpec):
     """A bias on the convolution."""
     bias: Flag = False
     """Biases on the input and output projections."""
+    output_norm: Literal["after_gate", "before_gate", "none"] = omitted_at("after_gate")
+    """The output is `norm(y * silu(gate))`, `norm(y) * silu(gate)`, or `y * silu(gate)`."""
+    projection_scales: ProjectionScales | None = omitted_at(None)
+    """Constants that multiply the parts of the input projection."""
 
     def head_size(self, width: int) -> int:
         return self.head_dim or self.expand * width // self.num_heads
@@ -67,7 +86,7 @@ class Mamba2Spec(BlockSpec):
             linear_size(width, inner + conv_channels + self.num_heads, self.bias)
             + linear_size(self.conv_size, conv_channels, self.conv_bias)
             + 3 * self.num_heads  # the time step's bias, A and D
-            + inner  # the norm
+            + (0 if self.output_norm == "none" else inner)
             + linear_size(inner, width, self.bias)
         )
 

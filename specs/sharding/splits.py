@@ -168,15 +168,15 @@ def _mamba(block: MambaSpec, width: int, ranks: int) -> Split:
 def _mamba2(block: Mamba2Spec, width: int, ranks: int) -> Split:
     heads, groups = Run("num_heads", block.num_heads), Run("num_groups", block.num_groups, block.state_size, "if_fewer")
     inner = replace(heads, size=block.head_size(width))
-    mixed = [inner, groups, groups]
+    mixed, has_norm = [inner, groups, groups], block.output_norm != "none"
     return Split(
         maps={"in_proj": Map(width, [inner, *mixed, heads], block.bias), "out_proj": Map([inner], width, block.bias)},
         tensors=_convolution(block.conv_size, mixed, block.conv_bias)
         | dict.fromkeys(("dt_bias", "A_log", "D"), ([heads],))
-        | {"norm.weight": ([inner],)},
+        | ({"norm.weight": ([inner],)} if has_norm else {}),
         state={"conv": (1, mixed), "ssm": (0, [heads])},
         fields={"num_heads": heads.each(ranks), "num_groups": groups.each(ranks), "head_dim": inner.size},
-        norms={"norm": block.num_groups if block.grouped_norm else 1},
+        norms={"norm": block.num_groups if block.grouped_norm else 1} if has_norm else {},
     )
 
 

@@ -21,6 +21,7 @@ ACTIVATIONS = {
     "relu2": lambda x: x.clamp(min=0) ** 2,
     "gelu": lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2,
     "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "quick_gelu": lambda x: x / (1 + torch.exp(-1.702 * x)),
     "tanh": torch.tanh,
 }
 _EXTRAS = ["scoring", "selection_bias", "expert_groups", "routed_scale", "shared_size", "shared_gate", "latent_size"]
@@ -31,9 +32,11 @@ def affine(linear, x, expert=...):
 
 
 def mlp(block, x, expert=...):
-    size, hidden = block.spec.intermediate_size, affine(block.up, x, expert)
-    activated = ACTIVATIONS[block.spec.activation](hidden[..., :size])
-    return affine(block.down, activated * hidden[..., size:] if block.spec.gated else activated, expert)
+    spec, hidden = block.spec, affine(block.up, x, expert)
+    size, limit = spec.intermediate_size, spec.limit or torch.inf
+    activated = ACTIVATIONS[spec.activation]((hidden[..., :size] * spec.activation_scale).clamp(max=limit))
+    up = hidden[..., size:].clamp(-limit, limit) + spec.up_offset
+    return affine(block.down, activated * up if spec.gated else activated, expert)
 
 
 def routing(block, x):

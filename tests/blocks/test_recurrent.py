@@ -49,6 +49,9 @@ def test_mamba2_equals_its_equations(spec):
     block, x = random_block(spec), noise(1, 7, WIDTH)
     heads, groups, size, states = spec.num_heads, spec.num_groups, spec.head_size(WIDTH), spec.state_size
     projected, inner = affine(block.in_proj, x[0]), heads * size
+    if scales := spec.projection_scales:
+        sizes = torch.tensor([inner, inner, groups * states, groups * states, heads])
+        projected = projected * torch.tensor(list(dict(scales).values())).repeat_interleave(sizes)
     mixed = ACTIVATIONS[spec.activation](convolved(block, projected[:, inner:-heads]))
     u, (b, c) = mixed[:, :inner].reshape(7, heads, size), mixed[:, inner:].reshape(7, 2, groups, states).unbind(1)
     step = F.softplus(projected[:, -heads:] + block.dt_bias).clamp(spec.min_step, spec.max_step or torch.inf)
@@ -59,8 +62,13 @@ def test_mamba2_equals_its_equations(spec):
             h = torch.exp(-step[t, head] * block.A_log[head].exp()) * h
             h = h + step[t, head] * torch.outer(u[t, head], b[t, group])
             y[t, head] += h @ c[t, group]
-    y = (y.flatten(1) * F.silu(projected[:, :inner])).view(7, groups if spec.grouped_norm else 1, -1)
-    y = F.rms_norm(y, y.shape[-1:], eps=1e-5).flatten(1) * block.norm.weight
+    y, gate = y.flatten(1), F.silu(projected[:, :inner])
+    if spec.output_norm == "after_gate":
+        y, gate = y * gate, 1
+    if spec.output_norm != "none":
+        y = y.view(7, groups if spec.grouped_norm else 1, -1)
+        y = F.rms_norm(y, y.shape[-1:], eps=1e-5).flatten(1) * block.norm.weight
+    y = y * gate
     assert_close(run_block(block, x)[0], affine(block.out_proj, y), 1e-10)
 
 
@@ -76,6 +84,7 @@ def test_gated_delta_equals_its_equations(spec):
     qk, v = mixed[:, : 2 * groups * n].reshape(7, 2, groups, n), mixed[:, 2 * groups * n :].reshape(7, heads, p)
     q, k = (qk / (qk.norm(dim=-1, keepdim=True) ** 2 + 1e-6).sqrt()).repeat_interleave(repeat, dim=2).unbind(1)
     alpha, beta = torch.exp(-block.A_log.exp() * F.softplus(dt + block.dt_bias)), beta.sigmoid()
+    beta = 2 * beta if spec.negative_eigenvalues else beta
     y = torch.zeros_like(v)
     for head in range(heads):
         memory = torch.zeros(p, n).double()
@@ -83,7 +92,7 @@ def test_gated_delta_equals_its_equations(spec):
             erase = torch.eye(n) - beta[t, head] * torch.outer(k[t, head], k[t, head])
             memory = alpha[t, head] * memory @ erase + beta[t, head] * torch.outer(v[t, head], k[t, head])
             y[t, head] = memory @ q[t, head] / n**0.5
-    y = F.rms_norm(y, [p], block.norm.weight, 1e-5).flatten(1) * F.silu(gate.flatten(1))
+    y = F.rms_norm(y, [p], block.norm.weight, spec.output_norm_eps or 1e-5).flatten(1) * F.silu(gate.flatten(1))
     assert_close(run_block(block, x)[0], affine(block.out_proj, y), 1e-10)
 
 

@@ -9,7 +9,7 @@ from blockloom.blocks.mlp import FeedForward
 from blockloom.blocks.ops import upcast
 from blockloom.specs import BlockSpec, ModelSpec
 from blockloom.specs.kinds import RoutedSpec
-from blockloom.specs.kinds.feed_forward import FeedForwardSpec
+from blockloom.specs.kinds.feed_forward import ACTIVATION_FIELDS, FeedForwardSpec
 
 from ..comparing import differences
 from ..fitting import fit_linear, inputs_of
@@ -82,8 +82,8 @@ def can_hold(new: FeedForwardSpec, old: FeedForwardSpec) -> bool:
 
 def mlp_changes(old: FeedForwardSpec, new: FeedForwardSpec) -> list[str]:
     """Why such a copy computes something else. A new bias starts at zero, and so changes nothing."""
-    fields = {"activation", "bias"} if old.bias else {"activation"}
-    return differences(old.model_dump(include=fields), new.model_dump(include=fields))
+    fields = (*ACTIVATION_FIELDS, "bias") if old.bias else ACTIVATION_FIELDS
+    return differences({name: getattr(old, name) for name in fields}, {name: getattr(new, name) for name in fields})
 
 
 def advice(old: BlockSpec, new: BlockSpec) -> str:

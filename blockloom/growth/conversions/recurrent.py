@@ -16,6 +16,7 @@ from torch import Tensor
 from blockloom.blocks import Attention, GatedDelta, Mamba2
 from blockloom.specs import BlockSpec, ModelSpec
 from blockloom.specs.kinds import AttentionSpec
+from blockloom.specs.kinds.mamba2 import ProjectionScales
 
 from ..fitting import fit_linear, inputs_of, least_squares, with_ones
 from ..registry import Conversion, register_conversion
@@ -71,7 +72,9 @@ def _to_mamba2(source: Attention, target: Mamba2, inputs: Tensor) -> None:
     key_channels, value_channels = spec.num_groups * spec.state_size, spec.channels(inputs.shape[-1])
     start = _calibrate(source, inputs, attended, spec.num_heads, key_channels, value_channels)
     time_steps = start.keys.new_zeros(spec.num_heads, start.keys.shape[1])
-    assign_rows(target.in_proj, torch.cat([start.gates, start.values, start.keys, start.queries, time_steps]), inputs)
+    scales = spec.projection_scales or ProjectionScales()
+    parts = [start.gates / scales.gate, start.values / scales.u, start.keys / scales.b, start.queries / scales.c]
+    assign_rows(target.in_proj, torch.cat([*parts, time_steps]), inputs)
     # The step also scales what a token writes. With this one, each head's weights over the past sum to about one.
     steps = (start.decay_rates / spec.state_size).clamp(spec.min_step, spec.max_step)
     _set_decay(target, start.decay_rates, steps)
