@@ -29,7 +29,7 @@ class Result:
     seconds: float  # to the first token, or for each later one
     share_of_limit: float  # of the matmul rate (prefill) or bandwidth (decode), counting our model's FLOPs or bytes
     speedup: float  # our rate over this one
-    logit_error: float  # relative to ours
+    logit_error: float | None  # relative to ours; None for a peer that gives no logits, and so is not checked
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import platform
 import statistics
 import tempfile
@@ -31,8 +32,9 @@ from blockloom.models import obtain
 from blockloom.specs.loading import SpecSource
 
 from .limits import Limits, Probes, decode_bytes, prefill_flops
+from .llama_bench import Program, check_formats, working_settings
 from .report import Report, Result
-from .systems import Ours, Peer, System, check_peer, start_peers
+from .systems import CheckedSystem, Ours, Peer, System, check_peer, gguf_formats, start_peers
 
 _TOLERANCE = {8: 0.2, 16: 0.08}  # by the narrower system's bits; unrelated logits differ by about 1.4
 _UNRELATED = 0.5  # no setting of the same model is this far off
@@ -56,6 +58,8 @@ def benchmark(
     revision: str | None = None,
     breakdown: bool = False,
     peer_python: str | None = None,
+    llama_bench: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    peer_formats: str | Sequence[str] = (),
     progress: Progress = silent,
     tensor_parallel: int = 1,
     expert_parallel: int = 1,
@@ -65,18 +69,27 @@ def benchmark(
     """Time prefill and decode for each batch size and prompt length. A spec gets random weights, in bfloat16.
 
     `against` names peers, which get the same weights. `peer_python` is the interpreter that runs them.
+    `llama_bench` gives more peers: paths to `llama-bench` programs, each followed by any arguments for it. They run
+    the GGUF formats in `peer_formats`, by default those that match our weights. Their output is not checked.
     Of a model that is split over ranks, the report gives this rank's memory and limits.
     """
     against = [against] if isinstance(against, str) else list(dict.fromkeys(against))
     for name in against:
         check_peer(name, peer_python)
+    commands = [llama_bench] if isinstance(llama_bench, str | os.PathLike) else llama_bench
+    programs = [Program.find(command) for command in dict.fromkeys(map(os.fspath, commands))]
+    peer_formats = [peer_formats] if isinstance(peer_formats, str) else peer_formats
+    check_formats(peer_formats)
+    if peer_formats and not programs:
+        raise InputError("peer formats apply to llama-bench programs, and none was given")
+    has_peers = bool(against or programs)
     if not all(isinstance(sizes, Sequence) and sizes for sizes in (batch_sizes, contexts)):
         raise InputError("batch_sizes and contexts must each be a list of at least one size")
     placement = LayoutOptions(
         tensor_parallel=tensor_parallel, expert_parallel=expert_parallel, device_map=device_map, max_memory=max_memory
     )
     layout = Layout(device, **placement)
-    if against and (source.shard.ranks if isinstance(source, Model) else layout.ranks) > 1:
+    if has_peers and (source.shard.ranks if isinstance(source, Model) else layout.ranks) > 1:
         raise InputError("peers run in one process: time them without tensor_parallel and expert_parallel")
     if isinstance(source, Model) and (dtype or overrides or revision or layout != Layout()):
         raise InputError(
@@ -95,7 +108,7 @@ def benchmark(
     with memory_watch(place) as memory:
         progress("Making the model")
         # Peers need the unquantised weights. Without peers, quantise while loading, which takes less memory.
-        quantize_on_load = None if against else quantize
+        quantize_on_load = None if has_peers else quantize
         model = (
             source
             if isinstance(source, Model)
@@ -121,24 +134,28 @@ def benchmark(
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blockloom-")))
-        systems: dict[System, float] = {ours: 0.0}
+        systems: dict[System, float | None] = {ours: 0.0}
         skipped: list[str] = []
         for name in against:
-            peers = start_peers(name, model, ours.bits == 8, rows, length, folder, peer_python)
+            peers = start_peers(name, model, ours.bits, rows, length, folder, peer_python)
             systems |= _contenders(peers, ours, cases, new_tokens, stack, skipped, progress)
+        formats = peer_formats or gguf_formats(model, ours.bits)[:1]
+        systems |= dict.fromkeys(working_settings(programs, formats, model, folder, skipped, progress))
+        if programs and rows > 1:
+            skipped.append("llama-bench runs one prompt at a time, so it is timed only at batch size 1")
         progress("Measuring the machine")
         probes, bandwidths = Probes(model.dtype, place), []
         results: list[Result] = []
         for ids in cases:
-            runs: dict[System, list[list[float]]] = {system: [] for system in systems}
+            runs: dict[System, list[list[float]]] = {system: [] for system in systems if system.takes(len(ids))}
             progress(f"Timing {len(ids)} × {ids.shape[1]:,} tokens")
             for _ in range(repeats):
                 bandwidths.append(probes.bandwidth())
                 prompts, lead_in = new_prompts(ids.shape), new_prompts(ids.shape)[:, :16]
-                for system in systems:
-                    if against:
+                for system in runs:
+                    if has_peers:
                         time.sleep(0.02)  # until the last system's threads have stopped spinning
-                    system.times(lead_in, 3)  # wakes this system's threads, and warms the CPU's caches
+                    system.warm_up(lead_in)
                     runs[system].append(system.times(prompts, new_tokens))
             limits = Limits(statistics.median(bandwidths[-repeats:]), probes.matmul_rate)
             results += _summarise(engine.model, ids, runs, systems, limits)
@@ -203,7 +220,7 @@ def _contenders(
 ) -> dict[System, float]:
     """The settings of one peer that are worth timing, warmed up, each with its logits' distance from ours."""
 
-    def probe(system: System) -> list[Tensor]:
+    def probe(system: CheckedSystem) -> list[Tensor]:
         """Logits for several prompts of each case, since rounding can send any one token to another expert."""
         logits = []
         for ids in cases:
@@ -248,7 +265,7 @@ def _disagreement(peer: Peer, error: float) -> BackendError:
 
 
 def _summarise(
-    model: Model, ids: Tensor, runs: dict[System, list[list[float]]], errors: dict[System, float], limits: Limits
+    model: Model, ids: Tensor, runs: dict[System, list[list[float]]], errors: dict[System, float | None], limits: Limits
 ) -> Iterator[Result]:
     rows, context = ids.shape
     steps = len(next(iter(runs.values()))[0]) - 1

@@ -6,9 +6,10 @@ import math
 import subprocess
 import sys
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -28,16 +29,34 @@ PEERS = ("transformers", "llama.cpp")
 class System(Protocol):
     name: str
     setting: str
-    bits: int  # of its narrowest weights or arithmetic
+
+    def takes(self, rows: int) -> bool:
+        """Whether it can run a batch of this many prompts."""
+
+    def warm_up(self, ids: Tensor) -> None:
+        """Wake its threads, and warm the CPU's caches, just before a timing."""
 
     def times(self, ids: Tensor, count: int) -> list[float]:
         """The seconds from the start until each of `count` greedy tokens is ready."""
 
+
+class CheckedSystem(System):
+    """A system that reads our prompts, so that its logits can be compared with ours."""
+
+    bits: int  # of its narrowest weights or arithmetic
+
+    @abstractmethod
     def logits(self, ids: Tensor) -> Tensor:
         """The logits of the first new token, [B, V]."""
 
+    def takes(self, rows: int) -> bool:
+        return True
 
-class Ours:
+    def warm_up(self, ids: Tensor) -> None:
+        self.times(ids, 3)
+
+
+class Ours(CheckedSystem):
     name = "blockloom"
 
     def __init__(self, engine: Engine) -> None:
@@ -60,7 +79,7 @@ class Ours:
         return self.engine.logits(ids)[:, -1].float().cpu()
 
 
-class Peer:
+class Peer(CheckedSystem):
     """One setting of a peer, in a worker process."""
 
     def __init__(self, python: str, folder: Path, bits: int, **options: object) -> None:
@@ -110,8 +129,15 @@ def check_peer(name: str, python: str | None) -> None:
         )
 
 
+def gguf_formats(model: Model, bits: int) -> list[str]:
+    """The formats that match our weights, which have this many bits."""
+    if bits <= 8:
+        return [f"q{bits}_0"]
+    return ["f32"] if model.dtype == torch.float32 else ["f16", "bf16"]
+
+
 def start_peers(
-    name: str, model: Model, quantised: bool, rows: int, length: int, folder: Path, python: str | None
+    name: str, model: Model, bits: int, rows: int, length: int, folder: Path, python: str | None
 ) -> Iterator[Peer]:
     """Each setting that might be the peer's best, started once the caller has tried the one before."""
     shared = {
@@ -126,8 +152,8 @@ def start_peers(
         save(model, path := folder / name, format="transformers")
 
         def start(dtype: str, mode: str) -> Peer:
-            bits = 8 * min(model.dtype.itemsize, getattr(torch, dtype).itemsize)
-            return Peer(python, folder, bits, path=str(path), dtype=dtype, mode=mode, **shared)
+            narrowest = 8 * min(model.dtype.itemsize, getattr(torch, dtype).itemsize)
+            return Peer(python, folder, narrowest, path=str(path), dtype=dtype, mode=mode, **shared)
 
         step_times = []
         for dtype in dict.fromkeys([own, "float32"] if model.device.type == "cpu" else [own]):
@@ -140,14 +166,7 @@ def start_peers(
 
     from blockloom.graphs.checkpoints.gguf.writing import Weights, write_gguf
 
-    kinds: list[Weights]
-    if quantised:
-        kinds = ["q8_0"]
-    elif own == "float32":
-        kinds = ["f32"]
-    else:
-        kinds = ["f16", "bf16"]
-    for kind in kinds:
-        write_gguf(model, path := folder / f"{kind}.gguf", kind)
+    for kind in gguf_formats(model, bits):
+        write_gguf(model, path := folder / f"{kind}.gguf", cast(Weights, kind))
         for mode in ("flash attention", "plain attention"):  # its keys and values have 16 bits at most
-            yield Peer(python, folder, 8 if quantised else 16, path=str(path), dtype=kind.upper(), mode=mode, **shared)
+            yield Peer(python, folder, min(bits, 16), path=str(path), dtype=kind.upper(), mode=mode, **shared)

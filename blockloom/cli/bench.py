@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 def bench(
     source: options.Source,
     against: Annotated[list[str] | None, Option(help="A peer: transformers or llama.cpp. Repeatable.")] = None,
+    llama_bench: Annotated[
+        list[str] | None,
+        Option(help='A peer: the path of a llama-bench program and any arguments, as "PATH -fa 1". Repeatable.'),
+    ] = None,
+    peer_format: Annotated[
+        list[str] | None, Option(help="GGUF formats for llama-bench, such as F16,Q8_0,Q4_0.", show_default="as ours")
+    ] = None,
     batch_size: Annotated[list[str] | None, Option(help="Batch sizes to sweep, such as 1,8.", show_default="1")] = None,
     context: Annotated[list[str] | None, Option(help="Prompt lengths to sweep.", show_default="16,512")] = None,
     new_tokens: Annotated[int, Option(help="Greedy tokens after each prompt.")] = 64,
@@ -71,6 +78,8 @@ def bench(
             revision=revision,
             breakdown=breakdown,
             peer_python=peer_python,
+            llama_bench=llama_bench or (),
+            peer_formats=[name for names in peer_format or () for name in names.split(",")],
             progress=say,
             **where,
         )
@@ -110,7 +119,7 @@ def _print(report: "Report") -> None:
         (
             r.phase,
             f"{r.batch_size} × {r.context:,}",
-            f"{r.system} ({r.setting})",
+            f"{r.system} ({r.setting})" + (" *" if r.logit_error is None else ""),
             f"{r.rate:,.0f}" if r.rate >= 100 else f"{r.rate:.1f}",
             f"{r.slowest:,.0f}–{r.fastest:,.0f}",
             f"{r.seconds * 1e3:,.2f}",
@@ -121,6 +130,8 @@ def _print(report: "Report") -> None:
     ]
     print_table(rows, ("phase", "prompts", "system", "tokens/s", "spread", "ms", "of limit", "our lead"), range(3, 8))
     print("\nms: to the first token for prefill, and for each later one for decode.")
+    if any(r.logit_error is None for r in report.results):
+        print("*: llama-bench prints only times, so its output was not checked against ours.")
     for phase, blocks in (report.breakdown or {}).items():
         print()
         shares = [
