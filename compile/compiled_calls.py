@@ -1,8 +1,9 @@
 """The pieces of a model's step as compiled regions: the embedding, each block with its norm, and the head."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
-from typing import cast
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,14 @@ def _residual(residual: nn.Module, x: Tensor, state: State, context: Context) ->
     return residual(x, state, context).contiguous()
 
 
+class BlockCall(NamedTuple):
+    """One block's part in a step. `run(x, state, context)` does it again."""
+
+    run: Callable[[Tensor, State, Context], Tensor]
+    x: Tensor
+    state: State
+
+
 class CompiledCalls(Calls):
     """A piece with a forward hook runs uncompiled, so that the hook runs as Python on every call.
 
@@ -40,6 +49,7 @@ class CompiledCalls(Calls):
     def __init__(self, model: Model, compiler: Compiler, max_length: int, compile_embedding: bool) -> None:
         spec = model.spec
         self._model = model
+        self._log: list[BlockCall] | None = None
         self._max_length = torch.full((1,), max_length, device=model.device)  # a tensor, so that no graph depends on it
         common = spec.hidden_size, spec.norm, spec.embedding_scale, spec.residual_scale, model.dtype, model.shard
 
@@ -84,10 +94,20 @@ class CompiledCalls(Calls):
     def layer(self, model: Model, layer: Layer, x: Tensor, states: Sequence[State], context: Context) -> Tensor:
         if layer not in self._layers:
             return layer(x, states, context).contiguous()
-        rows, tokens = x.shape[:2]
-        for (region, residual, axes), state in zip(self._layers[layer], states, strict=True):
-            x = cast(Tensor, region(rows, tokens, _varying(x, state, axes, context), residual, x, state, context))
+        for block, state in zip(self._layers[layer], states, strict=True):
+            if self._log is not None:
+                self._log.append(BlockCall(partial(_run_block, *block), x, state))
+            x = _run_block(*block, x, state, context)
         return x
+
+    @contextmanager
+    def logged(self) -> Iterator[list[BlockCall]]:
+        """Yields a list that gets the call of each block that runs meanwhile, in a layer without hooks."""
+        self._log = []
+        try:
+            yield self._log
+        finally:
+            self._log = None
 
     def head(self, x: Tensor) -> Tensor:
         """Logits from the last layer's output [B, T, W]."""
@@ -95,6 +115,13 @@ class CompiledCalls(Calls):
             return self._model.logits(x)
         x = x.contiguous().view(-1).view(x.shape).detach()  # one set of strides, whatever it was sliced from
         return cast(Tensor, self._head(x.shape[0], x.shape[1], [(x, [0, 1])], self._model, x))
+
+
+def _run_block(
+    region: Region, residual: nn.Module, axes: dict[str, int], x: Tensor, state: State, context: Context
+) -> Tensor:
+    rows, tokens = x.shape[:2]
+    return cast(Tensor, region(rows, tokens, _varying(x, state, axes, context), residual, x, state, context))
 
 
 def _varying(x: Tensor, state: State, axes: dict[str, int], context: Context) -> Iterator[tuple[Tensor, list[int]]]:

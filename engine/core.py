@@ -21,6 +21,7 @@ from .runner import ModelRunner
 from .sampling import GREEDY
 from .scheduler import Decode, Prefill, Scheduler
 from .sequence import Forward, Generation, Sequence
+from .speculation import Speculator
 from .weights import Change, Checksum, ModelSnapshot, non_finite_logits
 
 _LEAST_PREFIX_BYTES = 2**28
@@ -36,6 +37,7 @@ class Core:
 
     runner: ModelRunner
     scheduler: Scheduler
+    speculator: Speculator | None
 
     def __init__(
         self,
@@ -46,9 +48,11 @@ class Core:
         prefill_chunk: int,
         prefix_cache_bytes: int | None,
         compiler: Compiler,
+        speculate: str | None,
     ) -> None:
         self.quantize, self.slots, self.max_length, self.compiler = quantize, slots, max_length, compiler
         self.prefill_chunk, self.prefix_cache_bytes = prefill_chunk, prefix_cache_bytes
+        self.speculate = speculate
         self.sequences: list[Sequence] = []  # any thread may append
         self.call_started = False  # if so, the next step looks for changes thoroughly
         self.was_idle = False  # whether the latest call found no other at work
@@ -140,6 +144,13 @@ class Core:
             self._decode(batch)
 
     def _decode(self, batch: Decode) -> None:
+        if self.speculator is None:
+            self._decode_plainly(batch)
+        else:
+            self.speculator.decode(batch.sequences, partial(self._decode_plainly, batch), self._append)
+
+    def _decode_plainly(self, batch: Decode) -> int:
+        """Returns the number of steps that it took."""
         by_row = {cast(int, sequence.slot): sequence for sequence in batch.sequences}
         rows, steps = max(by_row) + 1, self._steps_ahead(batch)
         tokens: list[int | None] = [None] * rows
@@ -158,6 +169,7 @@ class Core:
                 sequence.computed += 1
                 if isinstance(sequence, Generation) and sequence.needs_token:
                     self._append(sequence, step_tokens[row], logits, row)
+        return steps
 
     def _steps_ahead(self, batch: Decode) -> int:
         """How many decode steps can run before the host must look at their tokens."""
@@ -165,8 +177,7 @@ class Core:
         for s in batch.sequences:
             if steps == 1 or not isinstance(s, Generation) or s.needs_logits:
                 return 1
-            is_recomputing = s.computed + 1 < s.prefill_end + len(s.new_tokens)
-            steps = 1 if is_recomputing else min(steps, s.max_new_tokens - len(s.new_tokens))
+            steps = 1 if s.is_recomputing else min(steps, s.max_new_tokens - len(s.new_tokens))
         return steps
 
     def _append(self, sequence: Generation, token: int, logits: Tensor, row: int) -> None:
@@ -224,10 +235,17 @@ class Core:
         check_backend(self.compiler.backend, model.device)
         if hasattr(self, "runner"):
             self.close()
-            del self.runner, self.scheduler  # so that the old cache and the new one don't exist together
+            del (
+                self.runner,
+                self.scheduler,
+                self.speculator,
+            )  # so that the old cache and the new one don't exist together
         self.model = inference_copy(model, self.quantize)
         runner = _runner_class(self.compiler.backend)(self.model, self.slots, self.max_length, self.compiler)
         prefixes = PrefixCache(runner.cache, self._prefix_budget(runner), Checksum(self.model).is_unchanged)
+        self.speculator = (
+            Speculator(runner) if self.speculate and not runner.has_hooks else None
+        )  # hooks would see drafts
         self.runner, self.scheduler = runner, Scheduler(self.sequences, prefixes, self.prefill_chunk, runner.add_spout)
         prefixes.restart()
         self.saves_checkpoints = prefixes.needs_checkpoints and prefixes.max_bytes > 0

@@ -31,6 +31,7 @@ from .request import Request, make_request
 from .scored_texts import TextReader
 from .scoring import Scorer, Scores
 from .sequence import Forward
+from .speculation import check_speculate
 from .weights import require_finite
 
 _STREAMED_TOKENS = 128
@@ -54,6 +55,7 @@ class Engine:
         tokenizer: Tokenizer | None = None,
         prefill_chunk: int | None = None,
         prefix_cache_bytes: int | None = None,
+        speculate: str | None = None,
         progress: Progress = silent,
     ) -> None:
         if not isinstance(model, Model):
@@ -67,13 +69,14 @@ class Engine:
             raise InputError(f"max_length must be below 2**62, not {max_length}")
         if prefix_cache_bytes is not None:
             require_count("prefix_cache_bytes", prefix_cache_bytes, minimum=0)
+        check_speculate(speculate, backend)
         self.max_batch_size, self.prefill_chunk = int(max_batch_size), int(prefill_chunk)
         self.max_length = min(int(max_length), model.spec.learned_positions or max_length)
         self.backend, self._tokenizer = backend, tokenizer
         self._loaded_tokenizer: tuple[object, Tokenizer] | None = None  # `model.tokenizer_source`, and what it gave
         sizes = self.max_batch_size, self.max_length, self.prefill_chunk
         with inference_modes():
-            self._core = Core(model, quantize, *sizes, prefix_cache_bytes, Compiler(backend, progress))
+            self._core = Core(model, quantize, *sizes, prefix_cache_bytes, Compiler(backend, progress), speculate)
         self._driver = Driver(self._core)
         weakref.finalize(self, self._core.close)
 

@@ -25,6 +25,10 @@ class Completion:
     prompt_tokens: int
     cached_tokens: int
     """Those of the prompt's tokens whose state was reused."""
+    drafted_tokens: int = 0
+    """The tokens that speculation proposed."""
+    accepted_tokens: int = 0
+    """Those of them that the reply kept."""
 
     @property
     def completion_tokens(self) -> int:
@@ -62,4 +66,6 @@ def completion(generation: Generation, tokenizer: Tokenizer | None) -> Completio
         finish_reason=generation.finish_reason,
         prompt_tokens=len(generation.prompt.ids),
         cached_tokens=generation.cached_tokens,
+        drafted_tokens=generation.drafted_tokens,
+        accepted_tokens=generation.accepted_tokens,
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from blockloom.graphs.cache import Snapshot
 from blockloom.specs import GenerationSettings
 
+from .lookup import PromptLookup
 from .processors import Processors
 from .prompts import Ids, Prompt
 from .sampling import GREEDY, SamplingRow
@@ -96,6 +97,8 @@ class Generation(Sequence):
         self.top_logprobs: list[dict[int, float]] = []
         self.stop_length: int | None = None  # the length of the reply, if an end token or stop string ends it
         self.pause_at = max_new_tokens
+        self.lookup: PromptLookup | None = None  # if the engine speculates
+        self.drafted_tokens = self.accepted_tokens = 0
 
     @property
     def is_complete(self) -> bool:
@@ -117,6 +120,11 @@ class Generation(Sequence):
     def needs_token(self) -> bool:
         """Whether the cache holds every known token, so that the latest logits choose a new one."""
         return self.computed == self.prefill_end + len(self.new_tokens) and not self.is_done
+
+    @property
+    def is_recomputing(self) -> bool:
+        """Whether the token after its next input is already known, as after an interrupted step."""
+        return self.computed + 1 < self.prefill_end + len(self.new_tokens)
 
     @property
     def needs_logits(self) -> bool:

@@ -166,13 +166,14 @@ class Cache:
     @cached_property
     def _per_token(self) -> list[tuple[Tensor, int]]:
         """Each tensor, with the axis of its entries within one row."""
-        return [(t, cast(int, s.token_axis)) for t, s in self._declared() if s.is_per_token]
+        return [(t, cast(int, s.token_axis)) for t, s in self.declared() if s.is_per_token]
 
     @cached_property
     def _recurrent(self) -> list[tuple[Tensor, int | None]]:
-        return [(t, s.token_axis) for t, s in self._declared() if not s.is_per_token]
+        return [(t, s.token_axis) for t, s in self.declared() if not s.is_per_token]
 
-    def _declared(self) -> Iterator[tuple[Tensor, StateSpec]]:
+    def declared(self) -> Iterator[tuple[Tensor, StateSpec]]:
+        """Each state, with its block's declaration of it."""
         for placed, state in zip(self.spec.placements, self.states, strict=True):
             for name, declared in placed.block.state(self.spec.hidden_size, self.max_length).items():
                 yield state[name], declared

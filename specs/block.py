@@ -26,6 +26,9 @@ class StateSpec:
     """The axis with one entry per token, filled from its start. None for state that each token overwrites."""
     wraps: bool = False
     """Whether, once that axis is full, new entries replace the oldest."""
+    ring_sinks: int | None = None
+    """With `wraps`, a promise that entries stand as in `blocks.window.Ring`, after this many sink tokens. Speculation
+    can then undo a token without running the block again."""
 
     @property
     def is_per_token(self) -> bool:

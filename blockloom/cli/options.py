@@ -23,6 +23,10 @@ Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. A check
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
 Backend = Annotated[str | None, Option(help="inductor (the default, where it can run), eager or tensorrt.")]
 Quantise = Annotated[str | None, Option("--quantize", help="int8, int8-all, or overrides such as ssm=int8,head=none.")]
+Speculate = Annotated[
+    str | None,
+    Option(metavar="lookup", help="Draft tokens from the prompt and the reply: faster where a reply quotes."),
+]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="The seed of random weights and inputs.")]
 Threads = Annotated[
     int | None, Option(min=1, max=4096, help="CPU threads; one for each core that we may use by default.")

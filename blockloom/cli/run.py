@@ -58,6 +58,7 @@ def generate(
     max_memory: options.MaxMemory = None,
     backend: options.Backend = None,
     quantize: options.Quantise = None,
+    speculate: options.Speculate = None,
     threads: options.Threads = None,
     revision: options.Revision = None,
     sets: options.Sets = None,
@@ -98,7 +99,9 @@ def generate(
 
     with progress() as say:
         length = max_length or len(tokens) + max_new_tokens + 1
-        engine = Engine(model, 1, length, backend, tokenizer=reader, prefix_cache_bytes=0, progress=say)
+        engine = Engine(
+            model, 1, length, backend, tokenizer=reader, prefix_cache_bytes=0, speculate=speculate, progress=say
+        )
         settings = GenerateOptions(
             temperature=temperature,
             top_k=top_k,

@@ -178,7 +178,7 @@ class AttentionSpec(BlockSpec):
     def state(self, width: int, max_length: int) -> Mapping[str, StateSpec]:
         size = self.head_size(width)
         shape = self.kv_heads - self.global_kv_heads, self.entries(max_length), size
-        entries = StateSpec(shape, "weights", token_axis=1, wraps=self.window is not None)
+        entries = StateSpec(shape, "weights", token_axis=1, wraps=self.window is not None, ring_sinks=self.sink_tokens)
         state = {"keys": entries, "values": entries}
         if self.global_kv_heads:
             every_token = StateSpec((self.global_kv_heads, max_length, size), "weights", token_axis=1)
