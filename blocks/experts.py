@@ -38,7 +38,16 @@ class Routed(FeedForward):
 
     def _rounded(self, x: Tensor) -> Tensor:
         dtype = getattr(torch, self.spec.router_dtype)
+        if dtype.itemsize == 2 and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            return _rounded_in_graph(upcast(x), dtype)
         return upcast(x if dtype == torch.float32 else x.to(dtype))
+
+
+def _rounded_in_graph(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x rounded to a 16-bit dtype, in float32. Inductor drops a cast there and back unless its bits are read."""
+    exact = x.detach()
+    magnitude = (exact.to(dtype).view(torch.int16) & 0x7FFF).view(dtype).float()
+    return (x - exact).float() + magnitude.copysign(exact.float())  # the zero carries the gradient
 
 
 def _pick(scores: Tensor, choices: Tensor) -> Tensor:

@@ -87,6 +87,21 @@ def without_function_modes() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
+# CUDA graphs.
+
+GraphPool: TypeAlias = "torch.cuda._POOL_HANDLE"
+
+
+def clear_cublas_workspaces() -> None:
+    """Free the scratch memory that torch keeps for cuBLAS on each stream. The next product allocates it anew."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def stop_allocating_to_pool(device: int, pool: GraphPool) -> None:
+    """What the end of a capture tells the allocator. It raises a RuntimeError if that has been told already."""
+    torch._C._cuda_endAllocateToPool(device, pool)
+
+
 # Dynamo and Inductor.
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from blockloom.blocks import torch_internals
+from blockloom.blocks.gpu.runtime import missing_requirement
 from blockloom.blocks.torch_internals import has_compiler as has_compiler
 from blockloom.common.errors import BackendError, InputError
 from blockloom.common.progress import Progress
@@ -43,6 +44,8 @@ def check_backend(backend: str, device: torch.device) -> None:
         check_tensorrt(device)
     if backend == "inductor" and not has_compiler():
         raise BackendError(f'{NO_COMPILER}. backend="eager" needs none')
+    if backend == "inductor" and device.type == "cuda" and (missing := missing_requirement()):
+        raise BackendError(f'{missing}. backend="eager" works as it is')
 
 
 def structure(*modules: nn.Module | None) -> Hashable:

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from blockloom.blocks import Context, Record, Routing, State
 from blockloom.blocks.ops import activation_dtype
+from blockloom.blocks.ops.dispatch import checkpointed
 from blockloom.blocks.torch_internals import assert_in_graph
 from blockloom.common.arguments import require_count
 from blockloom.common.errors import InputError
@@ -64,7 +64,7 @@ class Calls:
 
     def layer(self, model: "Model", layer: Layer, x: Tensor, states: Sequence[State], context: Context) -> Tensor:
         if model.gradient_checkpointing and torch.is_grad_enabled():
-            return checkpoint(layer, x, states, context, use_reentrant=False)
+            return checkpointed(layer, x, states, context)
         return layer(x, states, context)
 
 

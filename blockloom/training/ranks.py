@@ -22,16 +22,23 @@ class Ranks:
             usable = -(-batch_size // self.count) * self.count
             raise InputError(f"a batch of {batch_size} rows doesn't divide among {self.count} ranks; {usable} would")
 
-    def shard(self, root: nn.Module, parts: Iterable[nn.Module]) -> None:
-        """Move a model to the device. Ranks move one part at a time, so no device ever holds the whole."""
+    def shard(self, root: nn.Module, parts: Iterable[nn.Module], autocasts: bool) -> None:
+        """Move a model to the device. Ranks move one part at a time, so no device ever holds the whole.
+
+        If training `autocasts`, the parts are gathered in bfloat16. Autocast would otherwise make a whole copy of each
+        weight, which every rank would keep until the backward pass.
+        """
         if self.count == 1:
             root.to(self.device)
             return
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = dist.init_device_mesh(self.device.type, (self.count,))
+        in_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*parts, root):
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            is_cast = autocasts and module is not root and all(p.is_floating_point() for p in module.parameters())
+            policy = in_bfloat16 if is_cast else MixedPrecisionPolicy()
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the ranks, in place."""

@@ -105,7 +105,7 @@ class Trainer:
             budget = budget or Budget(steps=settings.steps)
             self.schedule = Schedule(phases, budget, settings.learning_rate, settings.warmup)
             self._require_memory()
-            self.ranks.shard(self._root, model.residuals)
+            self.ranks.shard(self._root, model.residuals, self._autocasts)
             self._undo = undo.pop_all()
 
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}

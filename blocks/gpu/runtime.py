@@ -4,18 +4,37 @@ import importlib
 import importlib.util
 import os
 import shutil
+import sysconfig
+import warnings
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
 _HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))  # for Triton's launchers
+_HEADERS = sysconfig.get_path("include", "posix_prefix")
+_HAS_HEADERS = Path(_HEADERS, "Python.h").exists()
+
+
+def missing_requirement() -> str | None:
+    """What Triton lacks on this machine, if anything. Inductor needs the same for a GPU."""
+    if not HAS_TRITON:
+        return "Triton for CUDA is not installed; it comes with torch's CUDA builds for Linux"
+    if not _HAS_COMPILER:
+        return "Triton needs a C compiler: install gcc or clang, or name one in the CC variable"
+    if not _HAS_HEADERS:
+        return f"Triton needs Python.h, which is not in {_HEADERS}: install Python's headers (on Debian, python3-dev)"
+    return None
 
 
 def supports(device: torch.device) -> bool:
     """Whether the kernels run on this CUDA device. Their bfloat16 products need compute capability 8."""
-    return HAS_TRITON and _HAS_COMPILER and torch.cuda.get_device_capability(device)[0] >= 8
+    missing = missing_requirement()
+    if missing and not torch.compiler.is_compiling():
+        warnings.warn(f"plain PyTorch operations run in place of the GPU kernels. {missing}", stacklevel=1)
+    return not missing and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 @cache

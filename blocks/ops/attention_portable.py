@@ -7,10 +7,9 @@ of the length, so long calls run in chunks of queries, each of which is computed
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .attention_reference import Visible, filled_entries, real_tokens, visibility_mask
-from .dispatch import is_plain_training, needs_fixed_shapes
+from .dispatch import checkpointed, is_plain_training, needs_fixed_shapes
 
 CHUNK = 512  # queries
 
@@ -26,7 +25,7 @@ def portable_attention(
     for index, queries in enumerate(q.split(CHUNK, dim=1)):
         arguments = queries, keys, values, visible, index * CHUNK, dropout, window
         if is_plain_training(q, keys, values):
-            chunks.append(checkpoint(_attend_chunk, *arguments, use_reentrant=False))
+            chunks.append(checkpointed(_attend_chunk, *arguments))
         else:
             chunks.append(_attend_chunk(*arguments))
     return torch.cat(chunks, dim=1)
@@ -50,7 +49,11 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Visible, dropout: 
     mask = None if _is_causal(keys, visible) else visibility_mask(keys, visible)
     entries = q.shape[1] if mask is None else mask.shape[-1]
     k, v = (filled_entries(cache, entries, visible).to(q.dtype) for cache in (keys, values))
-    y = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, dropout, is_causal=mask is None, enable_gqa=True)
+    if q.is_cuda and not torch.compiler.is_exporting() and (mask is not None or q.itemsize > 2):
+        # Flash attention takes neither, and the memory-efficient kernel needs a key head for each query head.
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[1], dim=1) for x in (k, v))
+    grouped = bool(k.shape[1] != q.shape[2])
+    y = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, dropout, mask is None, enable_gqa=grouped)
     return y.transpose(1, 2)
 
 

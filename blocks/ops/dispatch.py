@@ -1,15 +1,19 @@
 """The rules by which each op chooses between its kernels and its reference, and its precision."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..cpu.target import SUPPORTED
 from ..gpu.runtime import supports
 from ..torch_internals import functorch_is_active
+
+_T = TypeVar("_T")
 
 _STORAGE = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 
@@ -24,32 +28,52 @@ _mode = _Mode()
 
 
 @contextmanager
-def _switched_on(name: str) -> Iterator[None]:
-    previous = getattr(_mode, name)
-    setattr(_mode, name, True)
+def _switched(**settings: bool) -> Iterator[None]:
+    previous = dict(vars(_mode))
+    vars(_mode).update(settings)
     try:
         yield
     finally:
-        setattr(_mode, name, previous)
+        vars(_mode).update(previous)
 
 
 def reference_ops() -> AbstractContextManager[None]:
     """Run every op's plain reference, in this thread."""
-    return _switched_on("reference")
+    return _switched(reference=True)
 
 
 def gpu_ops() -> AbstractContextManager[None]:
     """Choose as for CUDA tensors, in this thread: for tests on meta tensors, or in Triton's interpreter."""
-    return _switched_on("gpu")
+    return _switched(gpu=True)
+
+
+def checkpointed(function: Callable[..., _T], *arguments: object) -> _T:
+    """Call `function` now, and again in the backward pass in place of keeping its activations.
+
+    The second call chooses the same versions of the ops, although on a GPU it runs in another thread.
+    """
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    settings = dict(vars(_mode))
+
+    def with_same_ops(*arguments: object) -> _T:
+        with _switched(**settings):
+            return function(*arguments)
+
+    return checkpoint(with_same_ops, *arguments, use_reentrant=False)
 
 
 def wants_reference() -> bool:
     return _mode.reference
 
 
-def fits_cpu_kernels(x: Tensor, *others: Tensor) -> bool:
-    """Whether the CPU kernels for inference may run: they take float32 activations `x`."""
-    return _suits_cpu(x, *others) and _is_plain_inference("cpu", x, *others)
+def fits_cpu_kernels(x: Tensor, *others: Tensor, ignores_autocast: bool = False) -> bool:
+    """Whether the CPU kernels for inference may run: they take float32 activations `x`.
+
+    An op `ignores_autocast` if autocast would not change the dtype of its result.
+    """
+    is_cast = not ignores_autocast and torch.is_autocast_enabled("cpu")
+    return _suits_cpu(x, *others) and not is_cast and _is_plain_inference(x, *others)
 
 
 def trains_on_cpu(*tensors: Tensor, stored: Sequence[Tensor] = ()) -> bool:
@@ -71,7 +95,7 @@ def fuses_on_cpu(*tensors: Tensor) -> bool:
 
 def fits_gpu_kernels(x: Tensor, *others: Tensor) -> bool:
     """Whether the Triton kernels for inference may run: they take activations `x` of up to 32 bits."""
-    return _suits_gpu(x, *others) and _is_plain_inference("cuda", x, *others)
+    return _suits_gpu(x, *others) and _is_plain_inference(x, *others)
 
 
 def trains_on_gpu(*tensors: Tensor) -> bool:
@@ -91,8 +115,8 @@ def _suits_gpu(x: Tensor, *others: Tensor) -> bool:
     return all(tensor.device == x.device and tensor.dtype in _STORAGE for tensor in (x, *others))
 
 
-def _is_plain_inference(device: str, *tensors: Tensor) -> bool:
-    return not (torch.is_autocast_enabled(device) or torch.compiler.is_exporting() or _records(*tensors))
+def _is_plain_inference(*tensors: Tensor) -> bool:
+    return not (torch.compiler.is_exporting() or _records(*tensors))
 
 
 def is_plain_training(*tensors: Tensor) -> bool:
@@ -112,6 +136,13 @@ def needs_fixed_shapes(x: Tensor) -> bool:
 def activation_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
     """On a CPU, 16 bits save memory traffic but not arithmetic, so only weights, keys and values use them."""
     return torch.promote_types(weights, torch.float32) if device.type == "cpu" else weights
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """The input of a product, in autocast's dtype if that is on. Weights of that dtype then need no copy."""
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def upcast(x: Tensor) -> Tensor:

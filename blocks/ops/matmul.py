@@ -8,11 +8,12 @@ from ..cpu import ops as cpu
 from ..cpu.training import ops as cpu_training
 from ..gpu import ops as gpu
 from .differentiable import differentiable
-from .dispatch import fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes, trains_on_cpu
+from .dispatch import autocast_input, fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes, trains_on_cpu
 
 
 def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
     """x [..., K] times weight [N, K]. If it `may_round`, x is rounded to bfloat16 where that is faster."""
+    x = autocast_input(x)
     if weight.ndim == 2 and _can_multiply(x, weight):
         if _suits_cpu(x, weight):
             return _on_cpu(x, weight, None, may_round).view(*x.shape[:-1], len(weight))
@@ -23,6 +24,7 @@ def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
 
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = False) -> Tensor:
     """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. Negative ones give 0."""
+    x = autocast_input(x)
     inputs = x.expand(*choices.shape, weight.shape[-1])  # one for each token-expert pair
     if weight.ndim == 3 and _can_multiply(inputs, weight) and choices.device == x.device:
         only_shares_tokens = x.ndim == inputs.ndim and x.shape[:-2] == inputs.shape[:-2] and _can_multiply(x, weight)

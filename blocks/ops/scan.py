@@ -41,7 +41,7 @@ def selective_scan(
     shapes_agree = _shapes_agree(*inputs, *weights, state, counts)
     sized_for_cpu = shapes_agree and len(a_log) <= cpu.MAX_SCRATCH_SIZE
     sized_for_gpu = shapes_agree and len(a_log) <= gpu.MAX_SIZE
-    if sized_for_cpu and fits_cpu_kernels(state, *inputs, *weights) and state.is_contiguous():
+    if sized_for_cpu and fits_cpu_kernels(state, *inputs, *weights, ignores_autocast=True) and state.is_contiguous():
         rows = (cpu.as_rows(tensor.float()) for tensor in inputs)
         y = cpu.scan(*rows, *(weight.contiguous() for weight in weights), state, counts.contiguous())
         return y.view(u.shape).to(dtype)

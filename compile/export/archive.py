@@ -24,7 +24,7 @@ from blockloom.graphs.model import Model
 from ..quantize import Quantize, inference_copy
 from ..regions import NO_COMPILER, has_compiler
 from . import programs
-from .aot import REDUCTIONS, compile_ahead
+from .aot import REDUCTIONS, check_cuda_toolkit, compile_ahead
 from .tracing import state_of, trace, weights_of
 
 FORMAT, VERSION, METADATA = "blockloom-export", 1, "blockloom.json"
@@ -113,6 +113,8 @@ def _check(model: Model, path: Path, aot: bool, **counts: int) -> None:
         raise InputError(f"{path}: torch loads an exported model only from a name that ends in .pt2")
     if aot and not has_compiler():
         raise BackendError(f"{NO_COMPILER}. An export without aot needs none")
+    if aot and model.device.type == "cuda":
+        check_cuda_toolkit()
 
 
 def _stored_metadata(path: Path) -> dict[str, Any]:

@@ -28,6 +28,7 @@ def for_tensorrt() -> Decompositions:
         aten.slice_scatter.default: _slice_scatter,
         aten.select_scatter.default: _select_scatter,
         aten.full_like.default: _full_like,
+        aten.where.self: _where,
         aten.scaled_dot_product_attention.default: _attention,
     }
 
@@ -108,6 +109,17 @@ def _along(x: Tensor, dim: int, part: slice) -> Tensor:
 
 def _full_like(x: Tensor, value: float, *, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
     return torch.full(x.shape, value, dtype=dtype or x.dtype, device=x.device)
+
+
+def _where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
+    """The converter keeps only float32 and float16. It casts all else to int32, even bfloat16, and never casts back."""
+    dtype = torch.result_type(x, y)
+    if dtype == torch.bool:
+        return (condition & x) | (~condition & y)
+    kept = dtype if dtype == torch.float16 else torch.float32 if dtype.is_floating_point else torch.int32
+    if x.dtype == y.dtype == kept or dtype == torch.float64:
+        return NotImplemented
+    return torch.where(condition, x.to(kept), y.to(kept)).to(dtype)
 
 
 def _attention(

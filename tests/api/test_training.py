@@ -375,6 +375,10 @@ def test_two_ranks_train_as_one_process_does_and_either_resumes_the_other(tmp_pa
     assert [at["kl"] for at in history] == pytest.approx([at.kl for at in alone.history], rel=0.02)
     assert bl.load(tmp_path / "taught").dtype == torch.bfloat16
 
+    alone = bl.train(spec, "mqar", precision="bfloat16", **settings | {"batch_size": 32, "eval_every": 99})
+    history = json.loads((tmp_path / "in bfloat16" / "training.json").read_text())["history"]
+    assert [at["loss"] for at in history] == pytest.approx([at.loss for at in alone.history], rel=1e-3)
+
 
 def test_the_command_takes_commas_in_only_and_passes_on_the_revision(monkeypatch, tmp_path):
     from blockloom import training

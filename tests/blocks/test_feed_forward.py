@@ -211,3 +211,11 @@ def test_norms_equal_torchs_and_do_not_overflow(centered, dtype):
         expected = F.rms_norm(x.double(), [WIDTH], norm.weight.double(), 0.1)
     assert norm(x).dtype == dtype
     assert_close(norm(x), expected, 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.slow
+def test_a_compiled_16_bit_router_still_rounds():
+    block = random_block(MoESpec(intermediate_size=5, num_experts=4, router_dtype="bfloat16"), torch.float32)
+    x = noise(3, WIDTH, dtype=torch.float32)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(lambda x: block._rounded(2 * x) + 1)(x), (2 * x).bfloat16().float() + 1)

@@ -54,6 +54,24 @@ VALIDATORS = {
 }
 
 
+def where_dtype(condition, x, y):
+    return next((dtype for dtype in (torch.float32, torch.float16) if dtype in (x.dtype, y.dtype)), torch.int32)
+
+
+def common_dtype(*tensors):
+    """TensorRT's layer takes one dtype, and the converter casts nothing."""
+    return tensors[0].dtype if len({tensor.dtype for tensor in tensors}) == 1 else "an error"
+
+
+# The dtype that a converter gives, where its rule is not torch's.
+RESULT_DTYPES = {
+    "where": where_dtype,
+    "matmul": common_dtype,
+    "linear": lambda x, weight, bias=None: common_dtype(x, weight),
+    "sum": lambda x, *_, **__: torch.float32 if x.dtype == torch.bool else x.dtype,
+}
+
+
 def objections(program):
     """Why Torch-TensorRT would refuse or mistranslate this program."""
     for node in program.graph.nodes:
@@ -77,6 +95,8 @@ def objections(program):
             whole = not any(tensor.is_floating_point() for tensor in tensors)
             if all_bool(*tensors) or (whole and any(isinstance(argument, float) for argument in arguments)):
                 yield f"{op} would compute in {tensors[0].dtype}"
+        if name in RESULT_DTYPES and (actual := RESULT_DTYPES[name](*arguments, **named)) != value.dtype:
+            yield f"{op} would give {actual} for {value.dtype}"
 
 
 def as_it_is(program):
@@ -140,9 +160,10 @@ def test_the_backend_takes_a_prefix_that_is_wider_than_a_chunk_and_fills_the_cac
     assert_close(ours.logits(ids, token_type_ids=types), eager.logits(ids, token_type_ids=types))
 
 
-def test_16_bit_activations_convert(monkeypatch):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_activations_convert(monkeypatch, dtype):
     monkeypatch.setattr("blockloom.graphs.model.activation_dtype", lambda weights, device: weights)  # as on a GPU
-    model = bl.build(mixture({"num_layers": 2}), dtype="bfloat16")
+    model = bl.build(mixture({"num_layers": 2}), dtype=dtype)
     inputs = tokens(2, 1), torch.tensor([1, 1]), torch.tensor([True])
     as_it_is(trace(programs.step, model, model.new_cache(2, 9), inputs, for_tensorrt()))
 
@@ -154,6 +175,7 @@ def rewritten(model, cache, x, rows, slots):
     moved[:, -1], moved[:, :, 1:4:2] = x[:, 0], x[:, :, :1]
     results = [put, moved, x[:, slots], x[:, rows, slots], x[rows, slots], x.cumsum(2), (x > 0).cumsum(-1)]
     results += [F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], x[:, :1, :, :5] > -1, enable_gqa=True)]
+    results += [torch.where(x > 0, y, y.flip(0)) for y in (x.bfloat16(), (9 * x).long(), x < 1)]
     results += [activation(x) for activation in ACTIVATIONS.values()]
     return torch.cat([result.flatten().float() for result in results])
 
@@ -181,6 +203,7 @@ def exported(function, x):
         (lambda x: x.topk(4000)[0], "validator"),
         (lambda x: torch.index_put(x, (x > 0,), x[0]), "validator"),
         (lambda x: x * 0.5, "would compute in torch.int64"),
+        (lambda x: torch.where(x > 0, x.bfloat16(), x.bfloat16()), "would give torch.int32 for torch.bfloat16"),
     ],
 )
 def test_the_check_objects(function, reason):

@@ -26,3 +26,5 @@ with contextlib.suppress(KeyboardInterrupt):
 
 teaching = settings | {"teacher": folder / "teacher", "only": "changed", "steps": 4, "eval_every": 4}
 bl.train(folder / "student", "mqar", folder / "taught", **teaching)
+
+bl.train(spec, "mqar", folder / "in bfloat16", precision="bfloat16", **settings | {"batch_size": 32, "eval_every": 99})
