@@ -109,7 +109,9 @@ class Region:
 
 class _Graph:
     def __init__(self, function: Callable[..., object], one_token: bool) -> None:
-        self.options = _OPTIONS | (_ONE_TOKEN if one_token else _MANY_TOKENS)
+        # Naming the threads puts them in the key of Inductor's cache. Its code for one thread is wrong on more.
+        threads = {"cpp.threads": torch.get_num_threads()}
+        self.options = _OPTIONS | threads | (_ONE_TOKEN if one_token else _MANY_TOKENS)
         self.compilations = self.runs = 0
         # Dynamo stops after eight graphs for one code object, so each graph gets a code object of its own.
         private = types.FunctionType(function.__code__.replace(), function.__globals__)

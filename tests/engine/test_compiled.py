@@ -167,3 +167,21 @@ print(bl.Engine(model).logits([[1, 2, 3]], decode_last=3).sum().item(), counters
     result, misses = run()
     assert int(misses) > 0
     assert run() == [result, "0"]
+
+
+@pytest.mark.slow
+def test_a_graph_that_was_cached_for_one_thread_is_not_run_by_two():
+    """Each of them would add the counts to the lengths."""
+    model, before = (
+        random_model(stack(MLPSpec(intermediate_size=1, gated=False)), torch.float32),
+        torch.get_num_threads(),
+    )
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            engine = bl.Engine(model, 1, 16)
+            with torch.no_grad():
+                runner_of(engine).prefill(0, [tokens(1, 3)[0].numpy()], [None])
+            assert runner_of(engine).cache.lengths.tolist() == [3]
+    finally:
+        torch.set_num_threads(before)
