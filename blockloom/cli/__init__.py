@@ -18,6 +18,7 @@ from .inspect import inspect, schema
 from .output import note
 from .run import generate, verify
 from .search import search
+from .spec import spec
 from .train import train
 from .validate import validate
 
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _MAKING = (train, grow, hybridize, search)
-for command in (inspect, validate, schema, generate, verify, evaluate, bench, convert, export, *_MAKING):
+for command in (inspect, spec, validate, schema, generate, verify, evaluate, bench, convert, export, *_MAKING):
     app.command()(command)
 
 

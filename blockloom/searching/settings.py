@@ -1,30 +1,18 @@
 """The sections of a space file."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from blockloom.common.quantities import parse_quantity
 from blockloom.specs.base import DtypeName, Frozen, Positive, Size
 from blockloom.specs.cost import dtype_name
 from blockloom.training.settings import TaskSettings
 
 MIN_CONTEXT = 64
 
-_UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-
-
-def _quantity(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", value.lower())
-    if not match or match[2] not in _UNITS:
-        raise ValueError(f"should be a number, or one with a unit such as 200k, 7M, 3B or 512 MiB, not {value!r:.60}")
-    return float(match[1]) * _UNITS[match[2]]
-
-
-_Quantity = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_quantity)]
+_Quantity = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(parse_quantity)]
 
 
 class Bounds(Frozen):

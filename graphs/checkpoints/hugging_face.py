@@ -10,7 +10,7 @@ from blockloom.common.errors import CheckpointError, SpecError
 from blockloom.common.hub import read_json
 from blockloom.specs import GenerationSettings
 from blockloom.specs.cost import dtype_name
-from blockloom.specs.families import family_of
+from blockloom.specs.families import family_of, text_config
 from blockloom.specs.families.generation import TOKEN_IDS, config_from_settings, settings_from_config
 from blockloom.specs.families.tensors import locate
 from blockloom.specs.loading import CONFIG, read_description
@@ -35,7 +35,7 @@ class TransformersReader(Reader):
     def __init__(self, folder: Path, origin: str) -> None:
         description = read_description(folder, origin)
         super().__init__(folder, description)
-        config = description.data
+        config = text_config(description.data)
         self.origin, self.family = origin, family_of(config, origin)
         self.source_config = carried_fields(config, self.spec)
         self.dtype = config.get("dtype") or config.get("torch_dtype")
@@ -47,7 +47,8 @@ class TransformersReader(Reader):
 
     def map_weights(self, model: Model, stored: dict[str, StoredTensor]) -> list[WeightMapping]:
         """Each tensor under the name that the files use. Unused and duplicate tensors are removed from `stored`."""
-        for name in [name for name in stored if any(fnmatchcase(name, p) for p in self.family.unused_tensors)]:
+        unused = [pattern.format(num_layers=self.saved_spec.num_layers) for pattern in self.family.unused_tensors]
+        for name in [name for name in stored if any(fnmatchcase(name, pattern) for pattern in unused)]:
             del stored[name]
         # A family may have several tables of names. Take the one that matches the most stored tensors.
         candidates = ((table, table_mappings(model, table)) for table in self.family.tables(self.spec))

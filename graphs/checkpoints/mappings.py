@@ -1,8 +1,8 @@
 """Weight mappings: which rows of a model's tensor each tensor of a file holds, and copying them either way."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from blockloom.blocks import Linear
 from blockloom.common.errors import InputError
-from blockloom.specs.families.tensors import TensorTable, locate
+from blockloom.specs.families.tensors import TensorTable, locate, rows_of
 from blockloom.specs.sharding import TensorShard
 
 from ..model import Model
@@ -27,7 +27,7 @@ _Index = tuple[int | slice, ...]
 
 @dataclass
 class WeightMapping:
-    """Where one tensor of a file lives in the model: a range of rows of one of the model's tensors.
+    """Where one tensor of a file lives in the model: some rows of one of the model's tensors.
 
     It refers to a module and an attribute, not to a tensor, so it stays valid when the model is allocated.
     """
@@ -35,33 +35,43 @@ class WeightMapping:
     name: str  # in the file
     module: nn.Module
     attribute: str
-    rows: range  # along the first axis, after that of the experts
+    rows: Sequence[range]  # along the first axis, after that of the experts; the file holds them in this order
     expert: int | None = None  # None for a whole stack
-    layout: str | None = None  # an einops pattern from our axes to those of the file
+    layout: str | None = None  # an einops pattern from our axes to those of the file; in a stack, for one expert
     axes: Mapping[str, int] = field(default_factory=dict)
     raw: bool = False  # copy int8 weights as they are, without dequantising them
+    transposed: bool = False  # `rows` and `layout` refer to the transpose of the model's tensor
 
     @property
     def tensor(self) -> Tensor:
         tensor: Tensor = getattr(self.module, self.attribute)
-        return tensor.detach()
+        return tensor.detach().T if self.transposed else tensor.detach()
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
         """The tensor's shape in the file."""
-        shape = self.tensor[self._index(self.expert, self.rows)].shape
+        experts = _experts(self.module)
+        return (experts, *self._matrix_shape) if experts and self.expert is None else self._matrix_shape
+
+    @cached_property
+    def _matrix_shape(self) -> tuple[int, ...]:
+        """That shape without the axis of the experts."""
+        shape = (sum(map(len, self.rows)), *self.tensor.shape[_row_axis(self.module) + 1 :])
         if self.layout:
-            shape = rearrange(torch.empty(shape, device="meta"), self.layout, **self.axes).shape
-        return tuple(shape)
+            return tuple(rearrange(torch.empty(shape, device="meta"), self.layout, **self.axes).shape)
+        return shape
 
     def load(self, stored: StoredTensor) -> None:
         if self.layout:
-            self._set(self._index(self.expert, self.rows), self._in_our_layout(stored.read(self.shape)))
+            for number, expert in enumerate(self._held_experts()):
+                matrix = stored.read(self._matrix_shape, number * math.prod(self._matrix_shape))
+                for rows, values in self._by_range(self._in_our_layout(matrix)):
+                    self._set(self._index(expert, rows), values)
             return
         start = 0
         for index in self._piece_indices():
             target = self.tensor[index]
-            if target.is_cpu and target.dtype == stored.dtype:
+            if target.is_cpu and target.is_contiguous() and target.dtype == stored.dtype:
                 stored.fill(target, start)
             else:
                 self._set(index, stored.read(target.shape, start))
@@ -73,17 +83,30 @@ class WeightMapping:
             self.tensor.zero_()
             return
         in_file = torch.empty(stored.shape, device="meta")  # views of it tell where their elements are stored
-        view = self._in_our_layout(in_file)
-        assert view.untyped_storage() is in_file.untyped_storage(), "a layout must be a view of the file"
+        if self.transposed:
+            shard = replace(shard, whole=shard.whole[::-1], ranges=shard.ranges[::-1])
         row_axis = _row_axis(self.module)
         step = max(1, PIECE // math.prod(shard.shape[row_axis + 1 :]))
-        for expert, matrix in self._held_matrices(view, shard):
-            for stored_rows, own_rows in shard.overlaps(row_axis, self.rows):
-                start = own_rows.start
-                for piece in matrix[stored_rows].split(step):
-                    values = read_ranges(stored, piece, shard.ranges[row_axis + 1 :])
-                    self._set((*expert, slice(start, start + len(piece))), values)
-                    start += len(piece)
+        for expert, stored_matrix in self._held_matrices(in_file, shard):
+            matrix = self._in_our_layout(stored_matrix)
+            if matrix.untyped_storage() is not in_file.untyped_storage():  # no view has this layout: read it all
+                matrix = self._in_our_layout(read_ranges(stored, stored_matrix, ()))
+            for rows, view in self._by_range(matrix):
+                for stored_rows, own_rows in shard.overlaps(row_axis, rows):
+                    start = own_rows.start
+                    for piece in view[stored_rows].split(step):
+                        values = read_ranges(stored, piece, shard.ranges[row_axis + 1 :])
+                        self._set((*expert, slice(start, start + len(piece))), values)
+                        start += len(piece)
+
+    def _by_range(self, matrix: Tensor) -> Iterator[tuple[range, Tensor]]:
+        """Each range of `rows`, with its part of a matrix that holds them all."""
+        return zip(self.rows, matrix.split([len(rows) for rows in self.rows]), strict=True)
+
+    def _held_experts(self) -> Sequence[int | None]:
+        """The experts that the file's tensor holds, or one None if the module has no experts."""
+        experts = _experts(self.module)
+        return range(experts) if experts and self.expert is None else [self.expert]
 
     def _held_matrices(self, view: Tensor, shard: TensorShard) -> Iterator[tuple[_Index, Tensor]]:
         """The matrices of `view` that this rank holds, each with its index in the rank's own stack of experts."""
@@ -107,7 +130,9 @@ class WeightMapping:
 
     def _pieces(self) -> Iterator[Tensor]:
         if self.layout:
-            yield rearrange(self._get(self._index(self.expert, self.rows)), self.layout, **self.axes)
+            for expert in self._held_experts():
+                matrix = torch.cat([self._get(self._index(expert, rows)) for rows in self.rows])
+                yield rearrange(matrix, self.layout, **self.axes)
         else:
             yield from map(self._get, self._piece_indices())
 
@@ -130,16 +155,14 @@ class WeightMapping:
 
     def _index(self, expert: int | None, rows: range) -> _Index:
         row_slice = slice(rows.start, rows.stop)
-        if not _experts(self.module):
-            return (row_slice,)
-        return (slice(None) if expert is None else expert, row_slice)
+        return (row_slice,) if expert is None else (expert, row_slice)
 
     def _piece_indices(self) -> Iterator[_Index]:
-        experts = _experts(self.module)
         step = max(1, PIECE // math.prod(self.tensor.shape[_row_axis(self.module) + 1 :]))
-        for expert in range(experts) if experts and self.expert is None else [self.expert]:
-            for start in range(0, len(self.rows), step):
-                yield self._index(expert, self.rows[start : start + step])
+        for expert in self._held_experts():
+            for rows in self.rows:
+                for start in range(0, len(rows), step):
+                    yield self._index(expert, rows[start : start + step])
 
 
 def _check_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
@@ -172,7 +195,7 @@ def _tensors(model: Model) -> Iterator[tuple[str, nn.Module, str, int]]:
 def native_mappings(model: Model) -> list[WeightMapping]:
     """The mappings of our own format: every tensor unchanged, under its name in the state dict."""
     return [
-        WeightMapping(name, module, attribute, range(rows), raw=getattr(module, attribute).dtype == torch.int8)
+        WeightMapping(name, module, attribute, [range(rows)], raw=getattr(module, attribute).dtype == torch.int8)
         for name, module, attribute, rows in _tensors(model)
     ]
 
@@ -184,12 +207,12 @@ def table_mappings(model: Model, table: TensorTable) -> list[WeightMapping]:
         if isinstance(module, Linear) and attribute == "scale":
             continue
         parts, block = locate(table, model.spec, name)
-        total, stop = sum(part.share(block) for part in parts), 0
-        for part in parts:
-            start, stop = stop, stop + count * part.share(block) // total
+        if parts[0].transposed:
+            count = getattr(module, attribute).shape[1]
+        for part, rows in zip(parts, rows_of(parts, block, count), strict=True):
             for expert in range(_experts(module)) if "{expert}" in part.name else [None]:
-                stored_name, rows = part.name.replace("{expert}", str(expert)), range(start, stop)
-                mappings.append(
-                    WeightMapping(stored_name, module, attribute, rows, expert, part.layout, part.axes(block))
-                )
+                stored_name = part.name.replace("{expert}", str(expert))
+                mapping = WeightMapping(stored_name, module, attribute, rows, expert, part.layout, part.axes(block))
+                mapping.transposed = part.transposed
+                mappings.append(mapping)
     return mappings

@@ -13,10 +13,11 @@ def read_ranges(stored: StoredTensor, view: Tensor, ranges: Sequence[Sequence[ra
     """The values of `view`, cut down to `ranges`.
 
     `view` is a view of a meta tensor of the stored shape, so its offset and strides say where its values are stored.
+    It may also be a tensor that has been read already.
     `ranges` has an entry for each of its last axes: the ranges to keep along that axis, which are concatenated.
     """
     if not ranges:
-        return _read_view(stored, view)
+        return _read_view(stored, view) if view.is_meta else view
     axis = -len(ranges)
     pieces = [read_ranges(stored, view.narrow(axis, held.start, len(held)), ranges[1:]) for held in ranges[0]]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)

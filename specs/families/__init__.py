@@ -12,20 +12,37 @@ from .gpt2 import GPT2
 from .gptsan import GPTSAN
 from .granite import GRANITE_MOE_HYBRID
 from .jamba import JAMBA
-from .lfm2 import LFM2
+from .lfm2 import LFM2, LFM2_MOE
 from .llama import LLAMA
 from .mamba import MAMBA, MAMBA2
-from .mistral import MISTRAL, MIXTRAL
+from .mistral import MINISTRAL, MISTRAL, MIXTRAL, has_mixed_windows
+from .multimodal import as_family, text_model
 from .nemotron_h import NEMOTRON_H
+from .qwen2 import QWEN2
 from .qwen3 import QWEN3, QWEN3_MOE, QWEN3_NEXT
+from .qwen3_5 import QWEN3_5, QWEN3_5_MOE
+from .smollm3 import SMOLLM3
 
 # A spec is written as the first that fits, so a family comes before those that have it as a special case.
 _ATTENTION = (LLAMA, GPTSAN, MISTRAL, MIXTRAL, QWEN3, QWEN3_MOE, GPT2)
-_RECURRENT = (MAMBA, MAMBA2, BAMBA, GRANITE_MOE_HYBRID, NEMOTRON_H, LFM2, QWEN3_NEXT)
-FAMILIES = {family.model_type: family for family in (JAMBA, *_ATTENTION, *_RECURRENT)}
+_RECURRENT = (MAMBA, MAMBA2, BAMBA, GRANITE_MOE_HYBRID, NEMOTRON_H, LFM2)
+_DELTA_RULE = (QWEN3_5, QWEN3_NEXT, QWEN3_5_MOE)
+_OTHERS = (QWEN2, MINISTRAL, SMOLLM3, LFM2_MOE)
+FAMILIES = {family.model_type: family for family in (JAMBA, *_ATTENTION, *_RECURRENT, *_DELTA_RULE, *_OTHERS)}
 OWN_MODEL_TYPE = "blockloom"  # of the wrapper's config and the remote-code format, which are no family
 
-__all__ = ["FAMILIES", "OWN_MODEL_TYPE", "Family", "config_from_spec", "family_of", "spec_from_config"]
+__all__ = ["FAMILIES", "OWN_MODEL_TYPE", "Family", "config_from_spec", "family_of", "spec_from_config", "text_config"]
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config of the language model that transformers reads `config` as. Most configs are returned as they are."""
+    for family in FAMILIES.values():
+        if family.multimodal_type and config.get("model_type") == family.multimodal_type:
+            return text_model(config, family)
+    if config.get("model_type") == MISTRAL.model_type and has_mixed_windows(config):
+        classes = {MISTRAL.language_model: MINISTRAL.language_model, MISTRAL.classifier: MINISTRAL.classifier}
+        return as_family(config, MINISTRAL, classes)
+    return config
 
 
 def family_of(config: Mapping[str, Any], origin: str) -> Family:
@@ -61,11 +78,13 @@ def _letters(name: str) -> str:
 
 def spec_from_config(config: Mapping[str, Any], origin: str) -> ModelSpec:
     """The spec that a transformers config describes. `origin` names the config in errors."""
+    config = text_config(config)
     return family_of(config, origin).to_spec(config, origin)
 
 
 def config_from_spec(spec: ModelSpec) -> dict[str, Any]:
     """The config of the family that computes what `spec` does. If none does, the error names the fields in the way."""
-    round_trips = {family.title: family.round_trip for family in FAMILIES.values()}
+    named = [each for each in FAMILIES.values() if each.name_prefix and spec.name.lower().startswith(each.name_prefix)]
+    round_trips = {family.title: family.round_trip for family in (*named, *FAMILIES.values())}
     title = nearest(spec, round_trips, "transformers")
     return next(family for family in FAMILIES.values() if family.title == title).to_config(spec)

@@ -16,7 +16,7 @@ from ..model import ModelSpec, assign_path, parse_spec
 from ..problems import FieldPath, Problem, clip, problems_of, report
 from .classifier import read_classifier, write_classifier
 from .fitting import all_fields, explicit
-from .tensors import TensorTable, without_prefix
+from .tensors import TensorTable, replace_prefix
 
 Data = dict[str, Any]
 
@@ -83,11 +83,17 @@ class Family:
     other_spellings: Sequence[TensorTable] = ()
     """Overrides of `tensors`, one for each other naming of the tensors that also loads."""
     unused_tensors: Sequence[str] = ()
-    """Patterns of stored tensors that no result depends on, and that loading skips."""
+    """Patterns of stored tensors that no result depends on, and that loading skips. They may hold `{num_layers}`."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other names of config fields, each with the name that we use."""
     defaults: Data = field(default_factory=dict)
     """transformers' defaults for the fields that have no `Setting`, or whose shared `Setting` has another."""
+    fixed: Data = field(default_factory=dict)
+    """Fields that we implement at one value only, which we also write."""
+    multimodal_type: str | None = None
+    """The `model_type` of the multimodal model that has this one as its text model."""
+    name_prefix: str | None = None
+    """A spec that fits is written as this family, and not as an earlier one, if its name starts with this."""
 
     def complete(self, config: Mapping[str, Any]) -> Data:
         """The config with its defaults, and with each alias replaced by the name that we use."""
@@ -101,7 +107,11 @@ class Family:
         """Each way to name the tensors of `spec`. The first is the published one, which we write."""
         head = {"head.out": "score"} if spec.head.num_labels else {}
         tables: list[TensorTable] = [{**self.tensors, **changes, **head} for changes in ({}, *self.other_spellings)]
-        return [*tables, without_prefix(tables[0], "model.")]  # as transformers saves a model that has no head
+        headless = replace_prefix(tables[0], "model.", "")  # as transformers saves a model that has no head
+        if self.multimodal_type is None:
+            return [*tables, headless]
+        inner = [replace_prefix(table, "model.", "model.language_model.") for table in tables]
+        return [*tables, headless, *inner, replace_prefix(tables[0], "", "language_model.")]
 
     def to_spec(self, config: Mapping[str, Any], origin: str) -> ModelSpec:
         config = bounded(config, origin)
@@ -135,6 +145,9 @@ class Family:
         for key, harmless in _REFUSED.items():
             if key not in known and config.get(key) not in (None, *harmless):
                 raise ValueError(f"{key} is {config[key]!r:.80}, which Blockloom does not implement")
+        for key, value in self.fixed.items():
+            if config.get(key) not in (None, value):
+                raise ValueError(f"{key} is {config[key]!r:.80}, but Blockloom implements only {value!r}")
         data = copy.deepcopy(self.template)
         for setting in self.settings:
             try:
@@ -172,7 +185,7 @@ class Family:
         roles = {name: first.get(block["kind"]) for name, block in self.template["blocks"].items()}
         data = all_fields(spec, exclude={"blocks", "schedule"})
         data["blocks"] = {name: explicit(block, spec) for name, block in roles.items() if block}
-        config: Data = {"model_type": self.model_type, "architectures": [self.language_model]}
+        config: Data = {"model_type": self.model_type, "architectures": [self.language_model], **self.fixed}
         for setting in self.settings:
             config[setting.key] = self.defaults.get(setting.key, setting.default)
             for path in reversed(setting.paths.split()):  # the first path that the spec has wins

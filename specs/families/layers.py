@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base import MAX_LAYERS
-from ..block import Slot
+from ..block import Slot, spec_class
 from ..model import SLOTS, ModelSpec
 from .family import Data
-from .fields import layer_range
+from .fields import layer_range, whole
 
 _OLDER_NAMES = {"mamba": "linear_attention", "attention": "full_attention"}
 
@@ -37,14 +37,18 @@ def layer_types(config: Data, names: Mapping[str, str]) -> list[str] | None:
 
 
 def place(data: Data, **slots: Sequence[str | None]) -> None:
-    """Give each named slot the schedule that puts these blocks in it, and drop the blocks that no layer has."""
+    """Give each named slot the schedule that puts these blocks in it, and drop its blocks that no layer has."""
     for slot, names in slots.items():
         periods = range(1, len(names) + 1)
         cycle = next((names[:period] for period in periods if names[period:] == names[:-period]), names)
         data["schedule"][slot] = [{"use": cycle[0]} if len(cycle) == 1 else {"pattern": list(cycle)}]
     rules = [rule for slot in SLOTS for rule in data["schedule"].get(slot, ())]
     used = {name for rule in rules for name in rule.get("pattern", [rule.get("use")])}
-    data["blocks"] = {name: block for name, block in data["blocks"].items() if name in used}
+    data["blocks"] = {
+        name: block
+        for name, block in data["blocks"].items()
+        if name in used or spec_class(block["kind"]).slot not in slots
+    }
 
 
 def kinds(spec: ModelSpec, slot: Slot) -> list[str | None]:
@@ -55,3 +59,14 @@ def kinds(spec: ModelSpec, slot: Slot) -> list[str | None]:
 def first(spec: ModelSpec, kind: str) -> Any:
     """The spec of the first block of a kind, or None."""
     return next((placed.block for placed in spec.placements if placed.block.kind == kind), None)
+
+
+def leading_dense_layers(spec: ModelSpec) -> int:
+    """The number of layers before the first that has experts."""
+    return [*kinds(spec, "ffn"), "moe"].index("moe")
+
+
+def dense_then_experts(config: Data, key: str) -> list[str]:
+    """Our feed-forward block for each layer. `key` holds the number of dense layers, which come first."""
+    dense = whole(config, key, least=0)
+    return ["dense" if index < dense else "experts" for index in layer_range(config)]

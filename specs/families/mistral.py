@@ -1,6 +1,9 @@
-"""Mistral, which is Llama with a window, and Mixtral, which has experts in place of its MLPs."""
+"""Mistral is Llama with a window. Ministral has it in only some layers, and Mixtral has experts in place of MLPs."""
 
-from .attention import read_attention, write_attention
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .attention import FULL, read_attention, read_windows, write_attention, write_windows
 from .common import (
     BALANCE_LOSS,
     DECODER_SETTINGS,
@@ -24,6 +27,12 @@ def _read_rest(config: Data, data: Data) -> None:
     read_attention(config, data, config["sliding_window"])
 
 
+def has_mixed_windows(config: Mapping[str, object]) -> bool:
+    """Whether `layer_types` leaves some layers without the window. transformers reads such a Mistral as Ministral."""
+    types = config.get("layer_types")
+    return isinstance(types, list) and FULL in types and config.get("sliding_window", _WINDOW.default) is not None
+
+
 MISTRAL = Family(
     model_type="mistral",
     title="Mistral",
@@ -40,6 +49,19 @@ MISTRAL = Family(
     defaults=_DEFAULTS,
     tensors=LLAMA_TENSORS,
     unused_tensors=ROTARY_TABLES,
+)
+
+MINISTRAL = replace(
+    MISTRAL,
+    model_type="ministral",
+    title="Ministral",
+    language_model="MinistralForCausalLM",
+    classifier="MinistralForSequenceClassification",
+    template=MISTRAL.template | {"name": "ministral"},
+    settings=(*DECODER_SETTINGS, activation("dense"), DENSE_SIZE),
+    read_rest=lambda config, data: read_windows(config, data, config["sliding_window"], lambda index: True),
+    write_rest=write_windows,
+    defaults=_DEFAULTS | {"sliding_window": _WINDOW.default},
 )
 
 MIXTRAL = Family(

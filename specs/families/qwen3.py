@@ -1,9 +1,7 @@
 """Qwen3: Llama with norms on queries and keys. Qwen3-MoE has experts, and Qwen3-Next adds Gated DeltaNet to that."""
 
-from typing import Any
-
 from ..model import ModelSpec
-from .attention import ATTENTION_BIAS, FULL, SLIDING, read_attention, write_attention
+from .attention import ATTENTION_BIAS, FULL, read_attention, switched_window, write_attention, write_switched_windows
 from .common import (
     BALANCE_LOSS,
     DECODER_SETTINGS,
@@ -17,9 +15,10 @@ from .common import (
     stacked_experts,
 )
 from .family import Data, Family, Setting
-from .fields import flag, indices, layer_range, whole
+from .fields import indices, layer_range, whole
 from .layers import first, kinds, layer_types, place
-from .recurrent import convolved_tensors
+from .qwen2 import WINDOW_DEFAULTS, read_late_windows, write_late_windows
+from .recurrent import DELTA_SETTINGS, convolved_tensors
 from .rope import read_rope
 from .tensors import Part, TensorTable
 
@@ -28,7 +27,6 @@ _MLP, _DELTA = f"{LAYER}.mlp", f"{LAYER}.linear_attn"
 _ATTENTION = {"kind": "attention", "qk_norm": True}
 _SETTINGS = (*DECODER_SETTINGS, ATTENTION_BIAS, DENSE_SIZE)
 _DEFAULTS = {"vocab_size": 151936, "max_position_embeddings": 32768}
-_WINDOW_DEFAULTS = {"use_sliding_window": False, "sliding_window": 4096}
 _TENSORS: TensorTable = {
     **LLAMA_TENSORS,
     "attention.q_norm": f"{LAYER}.self_attn.q_norm",
@@ -47,19 +45,6 @@ _MOE_DEFAULTS = _DEFAULTS | {"hidden_size": 2048, "decoder_sparse_step": 1, "mlp
 _MOE_TENSORS: TensorTable = {**_TENSORS, "moe.router": f"{_MLP}.gate", **mlp_tensors("moe", _MLP + ".experts.{expert}")}
 
 
-def _read_window(config: Data) -> int | None:
-    used = flag(config, "use_sliding_window") and config["sliding_window"] is not None
-    return whole(config, "sliding_window") if used else None
-
-
-def _write_window(spec: ModelSpec, config: Data) -> list[Any]:
-    """Returns each layer's window."""
-    write_attention(spec, config)
-    windows = [getattr(layer.mixer, "window", None) for layer in spec.layers]
-    config |= {"use_sliding_window": any(windows), "sliding_window": next(filter(None, windows), None)}
-    return windows
-
-
 def _read_ffns(config: Data) -> list[str]:
     dense, step = indices(config, "mlp_only_layers"), whole(config, "decoder_sparse_step")
     routed = whole(config, "num_experts", least=0) > 0
@@ -71,47 +56,42 @@ def _write_ffns(spec: ModelSpec, config: Data) -> None:
     config |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
-def _read_dense(config: Data, data: Data) -> None:
-    window, blocks = _read_window(config), data["blocks"]
-    blocks["attn"]["rope"] = read_rope(config)
-    blocks["local"] = blocks["attn"] | {"window": window}
-    mixers = layer_types(config, {FULL: "attn"} | ({SLIDING: "local"} if window else {}))
-    if mixers is None:
-        full = whole(config, "max_window_layers", least=0) if window else len(layer_range(config))
-        mixers = ["attn" if index < full else "local" for index in layer_range(config)]
-    place(data, mixer=mixers)
-
-
-def _write_dense(spec: ModelSpec, config: Data) -> None:
-    types = [SLIDING if window else FULL for window in _write_window(spec, config)]
-    config |= {"layer_types": types, "max_window_layers": [*types, SLIDING].index(SLIDING)}
-
-
 def _read_moe(config: Data, data: Data) -> None:
-    read_attention(config, data, _read_window(config))
+    read_attention(config, data, switched_window(config))
     place(data, ffn=_read_ffns(config))
 
 
 def _write_moe(spec: ModelSpec, config: Data) -> None:
-    _write_window(spec, config)
+    write_switched_windows(spec, config)
+    del config["layer_types"]
     _write_ffns(spec, config)
 
 
-def _read_next(config: Data, data: Data) -> None:
+def read_delta_mixers(config: Data, data: Data) -> None:
+    """Gated DeltaNet, with partly rotary attention in some layers."""
     data["blocks"]["attn"]["rope"] = read_rope(config, partial=True)
     mixers = layer_types(config, {"linear_attention": "delta", FULL: "attn"})
     if mixers is None:
         interval = whole(config, "full_attention_interval")
         mixers = ["delta" if (index + 1) % interval else "attn" for index in layer_range(config)]
-    place(data, mixer=mixers, ffn=_read_ffns(config))
+    place(data, mixer=mixers)
 
 
-def _write_next(spec: ModelSpec, config: Data) -> None:
+def write_delta_mixers(spec: ModelSpec, config: Data) -> None:
     write_attention(spec, config)
-    _write_ffns(spec, config)
     rope = getattr(first(spec, "attention"), "rope", None)
     config["partial_rotary_factor"] = rope.fraction if rope else 1.0
     config["layer_types"] = [FULL if kind == "attention" else "linear_attention" for kind in kinds(spec, "mixer")]
+
+
+def _read_next(config: Data, data: Data) -> None:
+    read_delta_mixers(config, data)
+    place(data, ffn=_read_ffns(config))
+
+
+def _write_next(spec: ModelSpec, config: Data) -> None:
+    write_delta_mixers(spec, config)
+    _write_ffns(spec, config)
 
 
 QWEN3 = Family(
@@ -125,10 +105,10 @@ QWEN3 = Family(
         "schedule": {"ffn": [{"use": "dense"}]},
     },
     settings=(*_SETTINGS, activation("dense")),
-    read_rest=_read_dense,
-    write_rest=_write_dense,
+    read_rest=read_late_windows,
+    write_rest=write_late_windows,
     defaults=_DEFAULTS
-    | _WINDOW_DEFAULTS
+    | WINDOW_DEFAULTS
     | {"intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128, "max_window_layers": 28},
     tensors=_TENSORS,
 )
@@ -148,7 +128,7 @@ QWEN3_MOE = Family(
     write_rest=_write_moe,
     aliases={"num_local_experts": "num_experts"},
     defaults=_MOE_DEFAULTS
-    | _WINDOW_DEFAULTS
+    | WINDOW_DEFAULTS
     | {"intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4, "num_experts_per_tok": 8},
     tensors=_MOE_TENSORS,
     other_spellings=[stacked_experts(f"{_MLP}.experts")],
@@ -174,11 +154,7 @@ QWEN3_NEXT = Family(
         *_MOE_SETTINGS,
         activation("dense experts delta"),
         required("shared_expert_intermediate_size", 512, "blocks.experts.shared_size"),
-        Setting("linear_num_value_heads", 32, "blocks.delta.num_heads"),
-        Setting("linear_num_key_heads", 16, "blocks.delta.num_key_heads"),
-        Setting("linear_key_head_dim", 128, "blocks.delta.head_dim"),
-        Setting("linear_value_head_dim", 128, "blocks.delta.value_dim"),
-        Setting("linear_conv_kernel_dim", 4, "blocks.delta.conv_size"),
+        *DELTA_SETTINGS,
     ),
     read_rest=_read_next,
     write_rest=_write_next,

@@ -1,8 +1,10 @@
 """The settings and tensor names of the recurrent blocks, which several families hold under different prefixes."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
+from ..kinds import GatedDeltaSpec
 from ..model import ModelSpec
 from .family import Data, Setting
 from .fields import whole
@@ -30,6 +32,35 @@ def mamba_tensors(module: str) -> TensorTable:
 def mamba2_tensors(module: str) -> TensorTable:
     return convolved_tensors("mamba2", module, "dt_bias", "A_log", "D", "norm")
 
+
+def delta_rows(*names: str) -> Callable[[GatedDeltaSpec], list[range]]:
+    """The rows of Gated DeltaNet's `in_proj` that hold the named projections, each in the order of its heads.
+
+    The names are q, k, v, gate, beta and step.
+    """
+
+    def rows(block: GatedDeltaSpec) -> list[range]:
+        values, heads = block.channels // block.key_heads, block.num_heads // block.key_heads
+        vectors = {"q": block.head_dim, "k": block.head_dim, "v": values, "gate": values}
+        found: dict[str, list[range]] = defaultdict(list)
+        start = 0
+        for section in vectors, {"beta": heads, "step": heads}:
+            for _ in range(block.key_heads):
+                for name, size in section.items():
+                    found[name].append(range(start, start + size))
+                    start += size
+        return [each for name in names for each in found[name]]
+
+    return rows
+
+
+DELTA_SETTINGS = (
+    Setting("linear_num_value_heads", 32, "blocks.delta.num_heads"),
+    Setting("linear_num_key_heads", 16, "blocks.delta.num_key_heads"),
+    Setting("linear_key_head_dim", 128, "blocks.delta.head_dim"),
+    Setting("linear_value_head_dim", 128, "blocks.delta.value_dim"),
+    Setting("linear_conv_kernel_dim", 4, "blocks.delta.conv_size"),
+)
 
 # As state-spaces' models name them, and as Jamba and its descendants do.
 PLAIN_SSM_SETTINGS = (

@@ -4,7 +4,7 @@ A key is the name of a tensor, or of a module, whose `.weight` and `.bias` then 
 with the block's kind (`attention.qkv`), or with its slot for the modules around the block (`mixer.norm`).
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,9 +23,13 @@ class Part:
     share: Callable[[Any], int] = lambda block: 1
     """Its share of the rows, relative to the others in its tuple, given the block's spec."""
     layout: str | None = None
-    """An einops pattern from our axes to the stored ones. Loading reverses it."""
+    """An einops pattern from our axes to the stored ones. Loading reverses it. In a stack, it is for one expert."""
     axes: Callable[[Any], Mapping[str, int]] = lambda block: {}
     """The lengths that the pattern needs, given the block's spec."""
+    rows: Callable[[Any], Sequence[range]] | None = None
+    """In place of a `share`: the rows that it holds, in its own order, given the block's spec."""
+    transposed: bool = False
+    """Its rows and its layout are those of our tensor's transpose. All the parts of a tuple must agree on this."""
 
 
 TensorTable = Mapping[str, str | Part | tuple[Part, ...]]
@@ -48,12 +52,21 @@ def locate(table: TensorTable, spec: ModelSpec, name: str) -> tuple[list[Part], 
     return [replace(part, name=part.name.replace("{layer}", layer) + suffix) for part in _as_mappings(entry)], block
 
 
-def without_prefix(table: TensorTable, prefix: str) -> TensorTable:
-    """The table with `prefix` taken off each stored name that has it."""
-    return {
-        key: tuple(replace(part, name=part.name.removeprefix(prefix)) for part in _as_mappings(entry))
-        for key, entry in table.items()
-    }
+def rows_of(parts: Sequence[Part], block: BlockSpec | None, count: int) -> Iterator[Sequence[range]]:
+    """The rows that each part holds, of a tensor that has `count` rows."""
+    total, stop = sum(part.share(block) for part in parts), 0
+    for part in parts:
+        start, stop = stop, stop + count * part.share(block) // total
+        yield part.rows(block) if part.rows else [range(start, stop)]
+
+
+def replace_prefix(table: TensorTable, old: str, new: str) -> TensorTable:
+    """The table with the prefix `old` replaced in each stored name that has it."""
+
+    def renamed(part: Part) -> Part:
+        return replace(part, name=new + part.name.removeprefix(old)) if part.name.startswith(old) else part
+
+    return {key: tuple(map(renamed, _as_mappings(entry))) for key, entry in table.items()}
 
 
 def _as_mappings(entry: str | Part | tuple[Part, ...]) -> tuple[Part, ...]:

@@ -1,4 +1,4 @@
-"""`validate`, `inspect` on several specs, and the picture of a schedule."""
+"""`spec`, `validate`, `inspect` on several specs, and the picture of a schedule."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 import blockloom as bl
 from blockloom.cli import main
+from blockloom.specs.families import config_from_spec
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = '[b]</text><x a="&\x1b[2J\u202e\nerror: 名'
@@ -132,3 +133,50 @@ def test_a_picture_replaces_only_an_earlier_picture(run, tmp_path):
     (tmp_path / "logo.svg").write_text(logo := '<svg xmlns="http://www.w3.org/2000/svg" width="1"/>')
     assert [run("inspect", "jamba-7m", "--svg", name)[0] for name in ("a.svg", "a.svg", "logo.svg")] == [0, 0, 2]
     assert (tmp_path / "logo.svg").read_text() == logo
+
+
+@pytest.mark.parametrize("preset", bl.presets())
+def test_spec_writes_a_config_as_short_yaml_of_the_same_model(run, tmp_path, preset):
+    config = config_from_spec(bl.load_spec(preset))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    code, out, _ = run("spec", "config.json")
+    (tmp_path / "short.yaml").write_text(out)
+    written, expected = bl.load_spec(tmp_path / "short.yaml"), bl.load_spec(config)
+    assert code == 0
+    assert written.layers == expected.layers
+    assert written.replace({"schedule": expected.to_dict()["schedule"]}) == expected
+    assert all(len(rule.pattern or ()) <= 4 for rule in (*written.schedule.mixer, *written.schedule.ffn))
+
+
+def test_spec_solves_a_width_and_keeps_an_edited_file(run, tmp_path):
+    path = tmp_path / "small.yaml"
+    solving = "spec", "qwen3-4b", "--set", "num_layers=4", "--output", path, "--parameters"
+    assert run(*solving, "0.6B", "--solve", "blocks.dense.intermediate_size", "--multiple-of", 64)[0] == 0
+    assert bl.estimate(bl.load_spec(path)).parameters == pytest.approx(600e6, rel=0.005)
+    assert bl.load_spec(path).blocks["dense"].intermediate_size % 64 == 0
+    assert run(*solving, "3e8")[0] == 0
+    assert bl.estimate(bl.load_spec(path)).parameters == pytest.approx(300e6, rel=0.01)
+    assert bl.load_spec(path).blocks == bl.load_spec("qwen3-4b").blocks
+
+    edited = path.read_text().replace("num_layers: 4", "num_layers: 5")
+    path.write_text(edited)
+    assert run(*solving, "200M")[0] == 2
+    assert path.read_text() == edited
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--parameters", "many"], "takes a count"),
+        (["--parameters", "inf"], "takes a count"),
+        (["--parameters", "0"], "parameters must be"),
+        (["--parameters", "1k"], "the nearest count is"),
+        (["--parameters", "9M", "--solve", "hiden_size"], "did you mean `hidden_size`"),
+        (["--solve", "hidden_size"], "add --parameters"),
+        (["--output", "config.json"], "ends in .yaml"),
+    ],
+)
+def test_spec_names_what_is_wrong(run, arguments, message):
+    code, out, err = run("spec", "jamba-7m", *arguments)
+    assert (code, out) == (2, "")
+    assert message in err

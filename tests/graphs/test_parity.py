@@ -64,7 +64,9 @@ def store(tensors, config, folder):
     return bl.load(folder)
 
 
-@pytest.mark.parametrize("name", ["jamba", "mixtral", "qwen3_moe", "qwen3_next", "granitemoehybrid", "nemotron_h"])
+@pytest.mark.parametrize(
+    "name", ["jamba", "mixtral", "qwen3_moe", "qwen3_next", "granitemoehybrid", "nemotron_h", "lfm2_moe"]
+)
 def test_fused_expert_names_load(name, tmp_path):
     theirs = reference(CONFIGS[name], tmp_path / "sharded")
     assert any(name.endswith("experts.down_proj") for name in theirs.state_dict())
@@ -86,7 +88,36 @@ def test_published_tensor_names_load(name, renamed, unused, tmp_path):
     assert_close(model(IDS).logits, theirs(IDS, use_cache=False).logits)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen3_next", "granitemoehybrid", "nemotron_h-options"])
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "text", "vision"),
+    [("qwen3_5", "qwen3_5_text-options", QWEN_VISION), ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION)],
+)
+def test_the_text_model_of_a_multimodal_checkpoint(model_type, text, vision, tmp_path):
+    config = {"model_type": model_type, "text_config": CONFIGS[text], "vision_config": vision, "eos_token_id": [3, 4]}
+    config["tie_word_embeddings"] = CONFIGS[text].get("tie_word_embeddings", model_type == "gemma3")
+    theirs = reference(config, tmp_path / "saved", transformers.AutoModelForImageTextToText)
+    expected, model = theirs(input_ids=IDS, use_cache=False).logits, bl.load(tmp_path / "saved")
+    assert model.generation.eos_token_id == (3, 4)
+    assert_close(model(IDS).logits, expected)
+    assert_close(store(theirs.state_dict(), theirs.config, tmp_path)(IDS).logits, expected)  # its names in memory
+    reloaded = reload(model, tmp_path / "ours")
+    assert reloaded.config.model_type == CONFIGS[text]["model_type"]
+    assert_close(reloaded(IDS, use_cache=False).logits, expected)
+    with pytest.raises(bl.CheckpointError):  # that would lose the vision encoder
+        bl.save(model, tmp_path / "saved", format="transformers")
+
+
+def test_a_mistral_with_mixed_windows_is_a_ministral(tmp_path):
+    theirs = reference(CONFIGS["ministral"], tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("inistral", "istral"))
+    assert_close(bl.load(tmp_path)(IDS).logits, theirs(IDS).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3_next", "qwen3_5_text", "granitemoehybrid", "nemotron_h-options"])
 def test_quantising_while_loading_equals_quantising_our_own_format(name, tmp_path):
     reference(CONFIGS[name], tmp_path / "theirs")
     bl.save(bl.load(tmp_path / "theirs"), tmp_path / "ours")
@@ -152,7 +183,7 @@ def test_classifiers(family, head, labels, tmp_path):
         assert_close(actual.loss, expected.loss)
 
 
-@pytest.mark.parametrize("name", ["mistral", "mixtral", "qwen3", "qwen3_moe", "qwen3_next", "gpt2"])
+@pytest.mark.parametrize("name", ["mistral", "mixtral", "qwen3", "qwen3_moe", "qwen3_next", "gpt2", "qwen3_5_text"])
 def test_the_other_families_classify_too(name, tmp_path):
     kind, labels = AutoModelForSequenceClassification, torch.tensor([2, 0, 1])
     theirs = reference(CONFIGS[name] | {"num_labels": 3, "pad_token_id": 0}, tmp_path / "theirs", kind)

@@ -38,7 +38,8 @@ def test_a_folder_names_a_config_that_has_another_name(tmp_path):
     [
         ({"model_type": "zamba2"}, r"the family 'zamba2' \(model_type\) is not supported; the families are: [^?]*$"),
         ({"model_type": "Qwen3-MoE"}, "did you mean `qwen3_moe`"),
-        ({"model_type": "qwen3_5", "text_config": {"model_type": "qwen3_5_text"}}, "multimodal.*'qwen3_5_text'"),
+        ({"model_type": "qwen3_vl", "text_config": {"model_type": "qwen3_vl_text"}}, "multimodal.*'qwen3_vl_text'"),
+        ({"model_type": "qwen3_5", "text_config": {}, "quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "multimodal.*give the `text_config`"),
         ({"model_type": "qwen3", "quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
         ({"model_type": "mistral", "architectures": ["MistralModel"]}, "without an output head"),

@@ -31,7 +31,9 @@ def test_an_example_builds_and_runs(path):
 
 def test_the_manual_names_every_kind_and_preset():
     def quoted(*pages):
-        return {name for page in pages for name in re.findall(r"`([\w-]+)`", (ROOT / "docs" / page).read_text("utf-8"))}
+        return {
+            name for page in pages for name in re.findall(r"`([\w.-]+)`", (ROOT / "docs" / page).read_text("utf-8"))
+        }
 
     assert set(presets()) <= quoted("specs.md", "families.md")
     assert set(KINDS) <= quoted("blocks.md")

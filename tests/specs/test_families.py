@@ -56,7 +56,7 @@ def test_reading_a_config_imports_no_torch():
         (GPTSAN | {"num_ext_layers": "2"}, "num_ext_layers"),
         (GPTSAN | {"num_layers": 11}, "num_layers"),
         (GPTSAN | {"router_dtype": "int8"}, "router_dtype"),
-        (CONFIGS["mistral"] | {"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types"),
+        (CONFIGS["mixtral"] | {"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types"),
         (CONFIGS["mixtral"] | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (CONFIGS["qwen3"] | {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         (CONFIGS["qwen3_moe"] | {"decoder_sparse_step": 0}, "decoder_sparse_step"),

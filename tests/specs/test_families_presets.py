@@ -40,10 +40,22 @@ PUBLISHED = {
     | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
     "lfm2-350m": {"model_type": "lfm2", "hidden_size": 1024, "num_hidden_layers": 16, "num_attention_heads": 16}
     | {"block_ff_dim": 6656, "full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+    "lfm2-8b-a1b": {"model_type": "lfm2_moe", "num_hidden_layers": 24}
+    | {"layer_types": ["full_attention" if i in (2, 6, 10, 14, 18, 21) else "conv" for i in range(24)]},
+    "qwen3.5-27b": {"model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408}
+    | {"num_hidden_layers": 64, "num_attention_heads": 24, "linear_num_value_heads": 48, "rope_theta": 1e7},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text", "rope_theta": 1e7},
+    "qwen2.5-0.5b": {"model_type": "qwen2", "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+    | {"num_attention_heads": 14, "num_key_value_heads": 2, "rope_theta": 1e6, "tie_word_embeddings": True},
+    "ministral-8b": {"model_type": "ministral", "vocab_size": 131072, "intermediate_size": 12288, "head_dim": 128}
+    | {"num_hidden_layers": 36, "rms_norm_eps": 1e-5, "rope_theta": 1e8, "sliding_window": 32768}
+    | {"layer_types": (["full_attention"] + ["sliding_attention"] * 3) * 9},
+    "smollm3-3b": {"model_type": "smollm3", "rope_theta": 5e6},
 }
 
 
 def their_parameters(config):
+    config = config | {"pad_token_id": None}  # as in a save; a family's default may lie beyond a small vocabulary
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     return sum(parameter.numel() for parameter in model.parameters())

@@ -48,6 +48,14 @@ NEMOTRON |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10,
 NEMOTRON |= {"mamba_num_heads": 9, "mamba_head_dim": 14, "ssm_state_size": 7, "n_routed_experts": 12}
 NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 19}
 LFM2 = SHARED | {"model_type": "lfm2", "norm_eps": 1e-2, "full_attn_idxs": [1, 2], "block_multiple_of": 5}
+LFM2_MOE = SHARED | {"model_type": "lfm2_moe", "norm_eps": 1e-2, "num_experts": 5, "moe_intermediate_size": 20}
+LFM2_MOE |= {"layer_types": ["conv", "full_attention", "conv", "full_attention"]}
+DELTA = {key: value for key, value in QWEN3_NEXT.items() if key.startswith("linear_")}
+QWEN3_5 = SHARED | DELTA | {"model_type": "qwen3_5_text", "head_dim": 16}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 19}
+QWEN2 = SHARED | {"model_type": "qwen2"}
+WINDOWS = {"sliding_window": 5, "layer_types": ["full_attention"] + ["sliding_attention"] * 3}
+SMOLLM3 = SHARED | {"model_type": "smollm3", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 CONFIGS = {
     "jamba": JAMBA,
     "jamba-dense": JAMBA | {"num_experts": 1, "tie_word_embeddings": True, "mamba_dt_rank": "auto", "head_dim": 10},
@@ -114,4 +122,21 @@ CONFIGS = {
     "lfm2-options": LFM2
     | {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False, "block_ff_dim": 19}
     | {"tie_embedding": False, "head_dim": 10, "rope_theta": 50.0},
+    "lfm2_moe": LFM2_MOE,
+    "lfm2_moe-options": LFM2_MOE
+    | {"num_dense_layers": 1, "use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.5}
+    | {"conv_bias": True, "num_experts_per_tok": 2, "tie_embedding": False},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_text-options": QWEN3_5
+    | {"full_attention_interval": 2, "attention_bias": True, "hidden_act": "gelu", "tie_word_embeddings": True}
+    | {"rope_parameters": YARN | {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}},
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen2": QWEN2,
+    "qwen2-options": QWEN2
+    | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2, "rope_scaling": YARN, "head_dim": 10},
+    "ministral": SHARED | WINDOWS | {"model_type": "ministral", "head_dim": 10},
+    "smollm3": SMOLLM3,
+    "smollm3-options": SMOLLM3
+    | WINDOWS
+    | {"use_sliding_window": True, "no_rope_layers": [0, 1, 0, 1], "attention_bias": True, "mlp_bias": True},
 }
