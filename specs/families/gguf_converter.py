@@ -10,11 +10,12 @@ from . import FAMILIES, config_from_spec
 from .attention import FULL
 from .family import Data
 
-# The `model_type` of each of our families that the converter takes as a language model.
+# The `model_type` of each of our families that we know the converter to take as a language model.
 # It takes Jamba too, but we already write every Jamba that llama.cpp runs.
 _CONVERTED = (
     *("llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "gpt2"),
     *("mamba", "mamba2", "bamba", "granitemoehybrid", "nemotron_h", "lfm2", "qwen3_next"),
+    *("qwen2", "lfm2_moe"),
 )
 # Config fields that we count on llama.cpp to run only at the value of the published models. It ignores several of
 # them, so with another value the converted model could compute something else and give no error.

@@ -17,7 +17,13 @@ SHARED = {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 64, "num_hi
 SHARED |= {"num_attention_heads": 6, "num_key_value_heads": 2}
 JAMBA = bl.load_spec(SHARED | {"model_type": "jamba", "num_experts": 5, "attn_layer_period": 4, "attn_layer_offset": 2})
 LLAMA = bl.load_spec(SHARED | {"model_type": "llama", "rope_theta": 200.0})
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+QWEN = SHARED | DELTA | {"rms_norm_eps": 1e-6, "head_dim": 64, "rope_theta": 200.0}
+QWEN3_5 = bl.load_spec(QWEN | {"model_type": "qwen3_5_text", "full_attention_interval": 2})
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SPECS = {
+    "qwen3.5": QWEN3_5,
+    "qwen3.5-moe": bl.load_spec(QWEN | EXPERTS | {"model_type": "qwen3_5_moe_text", "tie_word_embeddings": True}),
     "jamba": JAMBA,
     "jamba-irregular": JAMBA.replace(
         {"schedule.mixer.1": {"use": "attn", "layers": [0, 1, 3]}, "schedule.ffn.1": {"use": "experts", "stop": 2}}
@@ -82,6 +88,11 @@ def test_large_matrices_are_encoded_and_small_tensors_are_not(options, weights, 
         (JAMBA, {"blocks.attn.head_dim": 8}),
         (LLAMA, {"blocks.dense.activation": "gelu"}),
         (LLAMA, {"head.num_labels": 2}),
+        (QWEN3_5, {"blocks.delta.value_dim": 16}),
+        (QWEN3_5, {"blocks.delta.negative_eigenvalues": True}),
+        (QWEN3_5, {"norm.eps": 1e-5}),
+        (QWEN3_5, {"schedule.mixer": [{"pattern": ["delta", "attn", "attn"]}]}),
+        (QWEN3_5, {"schedule.mixer": [{"use": "delta"}]}),
         (LLAMA, {"blocks.attn.rope.scaling": {"type": "yarn", "factor": 4.0}}),
         (LLAMA, {"blocks.attn.rope.fraction": 0.5}),
         (JAMBA, {"blocks.experts.scoring": "sigmoid"}),
@@ -144,6 +155,20 @@ def test_sentencepiece_style_vocabulary(space_prefix, tmp_path):
     assert [theirs.tokenize(text.encode()) for text in TEXTS] == tokenizer(TEXTS)["input_ids"]
     with pytest.raises(bl.CheckpointError, match="vocab_size is 100"):
         bl.save(bl.build(JAMBA.replace({"vocab_size": 100})), tmp_path / "x.gguf", format="gguf", tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35")])
+def test_qwens_vocabulary(kind, name, tmp_path):
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    merges = [("l", "o"), ("1", "7"), ("H", "e"), ("Ġ", "w")]
+    tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
+    tokenizer = getattr(transformers, kind)(vocab={token: index for index, token in enumerate(tokens)}, merges=merges)
+    bl.save(bl.build(QWEN3_5), tmp_path / "model.gguf", format="gguf", tokenizer=tokenizer)
+    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["tokenizer.ggml.pre"].contents() == name
+    theirs = peer(tmp_path / "model.gguf", vocab_only=True)
+    assert [theirs.tokenize(text.encode()) for text in TEXTS] == tokenizer(TEXTS)["input_ids"]
 
 
 def test_smollm2_gives_the_same_ids_and_greedy_tokens(tmp_path):

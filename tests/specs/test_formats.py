@@ -8,6 +8,7 @@ from blockloom.specs.formats import FORMATS, format_problem
 from blockloom.testing.strategies import model_specs
 
 ROUTE = "convert_hf_to_gguf.py"
+CONVERTED = ("mixtral", "qwen2", "qwen3-4b", "qwen3-30b", "gpt2", "mamba", "bamba", "granite", "nemotron", "lfm2")
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,8 @@ ROUTE = "convert_hf_to_gguf.py"
     [
         ("jamba-7m", {}, []),
         ("bamba-9b", {}, ["gguf"]),
+        ("qwen3.5-27b", {}, []),
+        ("qwen3-next-80b-a3b", {}, []),
         ("jamba-7m", {"blocks.attn.window": 8}, ["transformers", "gguf"]),
         ("jamba-7m", {"schedule.mixer": [{"pattern": ["attn", "attn", "ssm"]}]}, ["transformers"]),
     ],
@@ -37,9 +40,7 @@ def test_an_unknown_format_is_refused():
         format_problem(bl.load_spec("gpt2"), "onnx")
 
 
-@pytest.mark.parametrize(
-    "preset", [name for name in bl.presets() if not name.startswith(("jamba", "gptsan", "mistral"))]
-)
+@pytest.mark.parametrize("preset", [name for name in bl.presets() if name.startswith(CONVERTED)])
 def test_the_refusal_of_gguf_names_the_converter(preset):
     assert ROUTE in format_problem(bl.load_spec(preset), "gguf")
 

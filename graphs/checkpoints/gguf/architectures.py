@@ -1,4 +1,4 @@
-"""What llama.cpp's Jamba and Llama call each tensor, and the settings that they read."""
+"""What llama.cpp's architectures call each tensor, and the settings that they read."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from blockloom.blocks.attention import rope_frequencies
-from blockloom.specs.families.jamba import JAMBA
+from blockloom.specs.families.gguf import GGUF_FAMILIES
 from blockloom.specs.families.layers import first
-from blockloom.specs.families.llama import LLAMA
 from blockloom.specs.families.tensors import Part, TensorTable, gate_and_up, qkv
 from blockloom.specs.kinds import RopeSpec
 
@@ -17,6 +16,7 @@ from ...model import Model
 from .. import context
 from ..mappings import table_mappings
 from ..stored import TensorToWrite
+from . import qwen3_5
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -57,25 +57,32 @@ _ROTARY: TensorTable = {
         _V,
     )
 }
+_QWEN3_5 = ("qwen35", "qwen35moe")
+_OWN_TENSORS = {"llama": _ROTARY} | dict.fromkeys(_QWEN3_5, qwen3_5.TENSORS)
 
 
 def add_settings(writer: "GGUFWriter", model: Model) -> None:
     spec = model.spec
-    config = (LLAMA if writer.arch == "llama" else JAMBA).to_config(spec) | context.declared(model)
+    config = GGUF_FAMILIES[writer.arch].to_config(spec) | context.declared(model)
     writer.add_name(spec.name)
     writer.add_vocab_size(spec.vocab_size)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(spec.num_layers)
     writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_feed_forward_length(config.get("intermediate_size") or config["moe_intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_layer_norm_rms_eps(spec.norm.eps)
-    if writer.arch == "llama":
+    if first(spec, "moe"):
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+    if writer.arch in _QWEN3_5:
+        qwen3_5.add_settings(writer, spec)
+    if writer.arch != "jamba":
         rope = first(spec, "attention").rope
         writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
-        writer.add_rope_dimension_count(config["head_dim"])
+        writer.add_rope_dimension_count(rope.rotated(config["head_dim"]))
         writer.add_rope_freq_base(rope.theta)
         return
     writer.add_head_count_kv([getattr(layer.mixer, "kv_heads", 0) for layer in spec.layers])  # 0 marks Mamba
@@ -83,19 +90,17 @@ def add_settings(writer: "GGUFWriter", model: Model) -> None:
     writer.add_ssm_inner_size(2 * spec.hidden_size)
     writer.add_ssm_state_size(config["mamba_d_state"])
     writer.add_ssm_time_step_rank(config["mamba_dt_rank"])
-    if first(spec, "moe"):
-        writer.add_expert_count(config["num_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
 
 
 def tensors(model: Model, arch: str) -> Iterator[TensorToWrite]:
     """Every tensor that llama.cpp wants. The dtype of each is that of its values before they are encoded."""
     spec = model.spec
-    table = {**_TENSORS, **_ROTARY} if arch == "llama" else _TENSORS
-    for mapping in table_mappings(model, table):
+    for mapping in table_mappings(model, {**_TENSORS, **_OWN_TENSORS.get(arch, {})}):
         tensor = mapping.to_write(torch.float32)
         if mapping.attribute == "A_log":
             tensor = replace(tensor, pieces=(-piece.float().exp() for piece in tensor.pieces))
+        elif getattr(mapping.module, "zero_centered", False):  # llama.cpp's norms multiply by the weight itself
+            tensor = replace(tensor, pieces=(1 + piece.float() for piece in tensor.pieces))
         yield tensor
     for placed in spec.placements:
         if placed.block.kind == "mamba" and not getattr(placed.block, "conv_bias", True):  # llama.cpp needs one

@@ -16,15 +16,23 @@ _LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN2_SPLIT = _LLAMA3_SPLIT.replace("{1,3}", "")  # each digit stands alone
+_QWEN3_5_SPLIT = _QWEN2_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+
+
+def _split_by(pattern: str) -> list[dict[str, Any]]:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    return [split, _BYTE_LEVEL | {"use_regex": False}]
+
+
 # llama.cpp's name for each way of splitting text before byte-level BPE.
 _SPLITTERS: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [_BYTE_LEVEL],
     "smollm": [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
-    "llama-bpe": [
-        {"type": "Split", "pattern": {"Regex": _LLAMA3_SPLIT}, "behavior": "Isolated"},
-        _BYTE_LEVEL | {"use_regex": False},
-    ],
+    "llama-bpe": _split_by(_LLAMA3_SPLIT),
+    "qwen2": [{"type": "NFC"}, *_split_by(_QWEN2_SPLIT)],
+    "qwen35": [{"type": "NFC"}, *_split_by(_QWEN3_5_SPLIT)],
 }
 
 
@@ -107,7 +115,9 @@ def _add_sentencepiece(
 
 def _unknown_steps(steps: list[dict[str, Any]]) -> CheckpointError:
     names = ", ".join(step["type"] for step in steps)
-    return _unsupported(f"its normalizer and pre_tokenizer ({names}) are not those of GPT-2, SmolLM, Llama or Jamba")
+    return _unsupported(
+        f"its normalizer and pre_tokenizer ({names}) are not those of GPT-2, SmolLM, Llama, Qwen or Jamba"
+    )
 
 
 def _add_special_tokens(writer: "GGUFWriter", tokenizer: Any, generation: GenerationSettings) -> None:
