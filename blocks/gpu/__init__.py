@@ -1,4 +1,4 @@
 """Kernels for NVIDIA GPUs, written in Triton, and the torch ops that launch them.
 
-`ops`, `runtime` and `tiles` load without Triton; the other modules are imported when a kernel is first launched.
+The ops, `runtime` and `tiles` load without Triton. A kernel's module is imported when it is first launched.
 """

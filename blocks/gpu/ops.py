@@ -9,29 +9,21 @@ import torch
 from torch import Tensor
 
 from .. import scan_ops
-from ..opaque import OpFamily, as_rows
 from . import runtime, tiles
+from .runtime import op, strided
 from .tiles import ceil_div, cover
 
-NAMESPACE = "blockloom_gpu"
 MAX_SIZE = 256  # the largest head or state size; the kernels keep a whole one in registers
-
-_op = OpFamily(NAMESPACE, "CUDA", "CPU")  # CPU tensors are for Triton's interpreter
-
-
-def _strided(x: Tensor, inner: int = 1) -> tuple[Tensor, int]:
-    rows = as_rows(x, inner)
-    return rows, rows.stride(0)
 
 
 def _product(x: Tensor, weight: Tensor, choices: Tensor | None) -> Tensor:
     return x.new_empty(*(x.shape[:-1] if choices is None else choices.shape), weight.shape[-2])
 
 
-@_op("(Tensor x, Tensor weight, Tensor? choices) -> Tensor", _product)
+@op("(Tensor x, Tensor weight, Tensor? choices) -> Tensor", _product)
 def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None) -> None:
     """`linear`, or with `choices`, `expert_linear`. Each token-expert pair gives one row of the output."""
-    (n, k), (x, stride) = weight.shape[-2:], _strided(x)
+    (n, k), (x, stride) = weight.shape[-2:], strided(x)
     pairs, experts = out.numel() // n, 1 if choices is None else len(weight)
     operands = x, stride, weight.contiguous(), out, pairs
     sizes = {"N": n, "K": k, "EXPERTS": experts, "FAN": pairs // len(x)}
@@ -54,7 +46,7 @@ def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None) -> No
     runtime.launch("matmul:multiply", grid, *operands, *plan, GROUPS=cover(experts + 1), **sizes, **tile)
 
 
-@_op(scan_ops.SCAN, lambda u, *_: u.new_empty(u.shape))
+@op(scan_ops.SCAN, lambda u, *_: u.new_empty(u.shape))
 def scan(out: Tensor, *arguments: Tensor) -> None:
     """`selective_scan`."""
     state, counts = arguments[8:]
@@ -67,14 +59,14 @@ def _scan_results(u: Tensor, *others: Tensor) -> list[Tensor]:
     return [u.new_empty(u.shape), state.new_empty(state.shape), state.new_empty(u.shape[0], chunks, *state.shape[1:])]
 
 
-@_op(scan_ops.TRAINING_SCAN, _scan_results)
+@op(scan_ops.TRAINING_SCAN, _scan_results)
 def training_scan(out: list[Tensor], *arguments: Tensor) -> None:
     (y, last, starts), (state, counts) = out, arguments[8:]
     tile = tiles.training_scan(*state.shape[1:])
     _launch_scan("scan", tile, arguments, last.copy_(state), *last.stride(), counts.contiguous(), y, starts)
 
 
-@_op(scan_ops.BACKWARD, scan_ops.empty_gradients)
+@op(scan_ops.BACKWARD, scan_ops.empty_gradients)
 def scan_backward(out: list[Tensor], *arguments: Tensor) -> None:
     counts, starts, d_out = (tensor.contiguous() for tensor in arguments[8:])
     rows, _, states, channels = starts.shape
@@ -86,13 +78,13 @@ def scan_backward(out: list[Tensor], *arguments: Tensor) -> None:
 
 
 def _launch_scan(kernel: str, tile: tiles.Tile, arguments: tuple[Tensor, ...], *rest: Tensor | int | None) -> None:
-    inputs = [item for tensor in arguments[:5] for item in _strided(tensor)]
+    inputs = [item for tensor in arguments[:5] for item in strided(tensor)]
     weights, (rows, tokens, channels) = [weight.contiguous() for weight in arguments[5:8]], arguments[0].shape
     grid = (rows * ceil_div(channels, tile["CHANNELS"]),)
     runtime.launch(f"scan:{kernel}", grid, *inputs, *weights, *rest, tokens, N=len(weights[0]), D=channels, **tile)
 
 
-@_op(
+@op(
     "(Tensor q, Tensor keys, Tensor values, Tensor kv_end, Tensor counts, Tensor? kv_start, int sinks) -> Tensor",
     lambda q, *_: q.new_empty(q.shape),
 )
@@ -118,7 +110,7 @@ def attention(
         log_sums = parts.new_empty(parts.shape[:2])
 
     caches = [cache if cache.stride(-1) == 1 else cache.contiguous() for cache in (keys, values)]
-    inputs = *_strided(q, inner=2), *(item for cache in caches for item in (cache, *cache.stride()[:3]))
+    inputs = *strided(q, inner=2), *(item for cache in caches for item in (cache, *cache.stride()[:3]))
     bounds = [None if bound is None else bound.expand(rows, tokens).contiguous() for bound in (kv_end, kv_start)]
     rest = counts.contiguous(), parts, log_sums, rows, tokens, entries
     sizes = {"GROUPS": groups, "SHARE": heads // groups, "SIZE": size, "SCALE": math.log2(math.e) * size**-0.5}

@@ -11,6 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from ..opaque import OpFamily, as_rows
+
+NAMESPACE = "blockloom_gpu"
+op = OpFamily(NAMESPACE, "CUDA", "CPU")  # CPU tensors are for Triton's interpreter
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None and torch.version.hip is None
 _HAS_COMPILER = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))  # for Triton's launchers
@@ -42,6 +48,12 @@ def kernel(name: str) -> Any:
     """The Triton function `module:function` of this package."""
     module, function = name.split(":")
     return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+def strided(x: Tensor, inner: int = 1) -> tuple[Tensor, int]:
+    """`x` as rows that hold its last `inner` axes, and the distance between them."""
+    rows = as_rows(x, inner)
+    return rows, rows.stride(0)
 
 
 def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .loading import read
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -18,11 +20,6 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     kept = (1 + small) - 1
     return tl.maximum(x, 0.0) + tl.log(1 + small) + (small - kept) / (1 + small)
-
-
-@triton.jit
-def _read(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointer, mask, 0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -44,9 +41,9 @@ def scan(
     cells = (n < N)[:, None] & (d < D)
     state += row * row_stride + n.to(tl.int64)[:, None] * state_stride + d.to(tl.int64) * channel_stride
     count = tl.load(counts + row)
-    h = _read(state, cells & (count > 0))  # [STATES, CHANNELS]; an idle row's state is neither read nor written
-    a = -tl.exp(_read(a_log + n[:, None] * D + d, cells)) * _LOG2_E
-    skip_weight, bias = _read(skip + d, d < D), _read(dt_bias + d, d < D)
+    h = read(state, cells & (count > 0))  # [STATES, CHANNELS]; an idle row's state is neither read nor written
+    a = -tl.exp(read(a_log + n[:, None] * D + d, cells)) * _LOG2_E
+    skip_weight, bias = read(skip + d, d < D), read(dt_bias + d, d < D)
 
     for start in tl.range(0, tokens, CHUNK, num_stages=3 if CHUNK > 1 else 1):
         if starts is not None:
@@ -54,12 +51,12 @@ def scan(
         column = (start + t)[:, None]
         token, real = row * tokens + column, (column < count) & (column < tokens)
         wide, narrow = real & (d < D), real & (n < N)[None, :]
-        inputs = _read(u + token * u_stride + d, wide)  # [CHUNK, CHANNELS]
-        step = _softplus(_read(dt + token * dt_stride + d, wide) + bias)
+        inputs = read(u + token * u_stride + d, wide)  # [CHUNK, CHANNELS]
+        step = _softplus(read(dt + token * dt_stride + d, wide) + bias)
         step = tl.where(real, step, 0.0)  # a step of zero leaves the state as it is
-        b_t = _read(b + token * b_stride + n[None, :], narrow)  # [CHUNK, STATES]
-        c_t = _read(c + token * c_stride + n[None, :], narrow)
-        gates = _read(gate + token * gate_stride + d, wide)
+        b_t = read(b + token * b_stride + n[None, :], narrow)  # [CHUNK, STATES]
+        c_t = read(c + token * c_stride + n[None, :], narrow)
+        gates = read(gate + token * gate_stride + d, wide)
 
         decay = tl.exp2(step[:, None, :] * a[None, :, :])  # [CHUNK, STATES, CHANNELS]
         drive = (step * inputs)[:, None, :] * b_t[:, :, None]
@@ -91,8 +88,8 @@ def backward(
     d = tl.program_id(0) % tl.cdiv(D, CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     n, t = tl.arange(0, STATES), tl.arange(0, CHUNK)
     cells = (n < N)[:, None] & (d < D)
-    a = -tl.exp(_read(a_log + n[:, None] * D + d, cells))[None, :, :]
-    skip_weight, bias = _read(skip + d, d < D), _read(dt_bias + d, d < D)
+    a = -tl.exp(read(a_log + n[:, None] * D + d, cells))[None, :, :]
+    skip_weight, bias = read(skip + d, d < D), read(dt_bias + d, d < D)
     count = tl.minimum(tl.load(counts + row), tokens)
     d_next, d_a = tl.zeros((STATES, CHANNELS), tl.float32), tl.zeros((STATES, CHANNELS), tl.float32)
     d_skip, d_bias = tl.zeros((1, CHANNELS), tl.float32), tl.zeros((1, CHANNELS), tl.float32)
@@ -102,18 +99,18 @@ def backward(
         column = (chunk * CHUNK + t)[:, None]
         token, real, followed = row * tokens + column, column < count, column + 1 < count
         wide, narrow = real & (d < D), real & (n < N)[None, :]
-        inputs, gates = _read(u + token * u_stride + d, wide), _read(gate + token * gate_stride + d, wide)
-        raw = _read(dt + token * dt_stride + d, wide) + bias
+        inputs, gates = read(u + token * u_stride + d, wide), read(gate + token * gate_stride + d, wide)
+        raw = read(dt + token * dt_stride + d, wide) + bias
         step = tl.where(real, _softplus(raw), 0.0)
-        next_step = tl.where(followed, _softplus(_read(dt + (token + 1) * dt_stride + d, followed & wide) + bias), 0.0)
-        b_t = _read(b + token * b_stride + n[None, :], narrow)[:, :, None]
-        c_t = _read(c + token * c_stride + n[None, :], narrow)[:, :, None]
-        d_gated, sigmoid = _read(d_out + token * D + d, wide), tl.sigmoid(gates)
+        next_step = tl.where(followed, _softplus(read(dt + (token + 1) * dt_stride + d, followed & wide) + bias), 0.0)
+        b_t = read(b + token * b_stride + n[None, :], narrow)[:, :, None]
+        c_t = read(c + token * c_stride + n[None, :], narrow)[:, :, None]
+        d_gated, sigmoid = read(d_out + token * D + d, wide), tl.sigmoid(gates)
         d_y = d_gated * gates * sigmoid
 
         drive = (step * inputs)[:, None, :] * b_t
         decay, states = tl.associative_scan((tl.exp2(step[:, None, :] * a * _LOG2_E), drive), 0, _compose)
-        states += decay * _read(starts + ((row * chunks + chunk) * N + n[:, None]) * D + d, cells)[None, :, :]
+        states += decay * read(starts + ((row * chunks + chunk) * N + n[:, None]) * D + d, cells)[None, :, :]
         # The states' gradients obey the same recurrence, reversed, with each decay moved one token earlier.
         later = tl.exp2(next_step[:, None, :] * a * _LOG2_E)
         later, d_states = tl.associative_scan((later, d_y[:, None, :] * c_t), 0, _compose, reverse=True)

@@ -8,6 +8,7 @@ Tile = dict[str, int]
 
 PROCESSORS = 132  # on an H100
 TRAINING_CHUNK = 16  # tokens; training keeps the state before each such run, and computes the others again
+FEW_TOKENS = 16  # up to here, linear attention takes one token at a time
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -67,3 +68,23 @@ def training_scan(states: int, channels: int) -> Tile:
     """The backward pass holds about six tiles of [CHUNK, STATES, CHANNELS], so each thread gets 16 cells of each."""
     width = cover(channels, 1, 256 // cover(states))
     return {"CHUNK": TRAINING_CHUNK, "STATES": cover(states), "CHANNELS": width, "num_warps": 8}
+
+
+def convolution(tokens: int, taps: int, channels: int) -> Tile:
+    """A tile holds all the tokens, or at least as many as the window, so that no later tile reads the window."""
+    height = 1 if tokens == 1 else cover(taps - 1, 16)
+    return {"TAPS": cover(taps - 1), "TOKENS": height, "CHANNELS": cover(channels, 1, 128), "num_warps": 4}
+
+
+def recurrent_step(depth: int, width: int) -> Tile:
+    """Narrow slices of the state, so that the 32 heads of one row fill the card."""
+    return {"DEPTH": cover(depth), "COLUMNS": cover(width, 1, max(16, 4096 // cover(depth))), "num_warps": 4}
+
+
+def within_chunks(depth: int) -> Tile:
+    return {"DEPTH": cover(depth, 16), "CHUNK": 32 if depth <= 128 else 16, "num_warps": 4}
+
+
+def across_chunks(depth: int, width: int, decays: int) -> Tile:
+    """With a decay for each channel, shared memory has no room to load the next chunk early."""
+    return within_chunks(depth) | {"COLUMNS": cover(width, 16, 64), "num_stages": 2 if decays == 1 else 1}

@@ -1,6 +1,7 @@
 """The causal depthwise convolution, and the activation after it.
 
-The reference is a few shifted products. Under a compiler it is also the fast version, since they fuse into one loop.
+The reference is a few shifted products. Under a compiler on a CPU it is also the fast version, since they fuse into one
+loop. On a GPU they would take four launches.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import conv_op as cpu
+from ..gpu import recurrent_ops as gpu
 from .differentiable import differentiable
-from .dispatch import fits_cpu_kernels, trains_on_cpu
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -25,8 +27,11 @@ def causal_conv(
     `window` [B, K - 1, D] holds the inputs before x. It is advanced in place by the first `counts` [B] tokens of each
     row.
     """
+    with_silu = activation is F.silu
+    if _suits_gpu(x, weight, bias, window, counts):
+        y = gpu.causal_conv(x, weight, bias, window, counts, with_silu)
+        return y if activation is None or with_silu else activation(y)
     if _suits_cpu(x, weight, bias, window, counts):
-        with_silu = activation is F.silu
         offset = x.new_zeros(x.shape[-1]) if bias is None else bias.float()
         weight = weight.float()
         if trains_on_cpu(x, weight, offset):
@@ -46,14 +51,24 @@ def _suits_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, c
     """The kernels take float32 inputs of exactly the documented shapes, and give no gradient for the window."""
     if torch.compiler.is_compiling() or window.dtype != torch.float32 or window.requires_grad or not x.numel():
         return False
-    rows, _, width = x.shape
     parameters = [weight] if bias is None else [weight, bias]
+    fits = fits_cpu_kernels(x, window, *parameters) or trains_on_cpu(x, window, stored=parameters)
+    return fits and _shapes_agree(x, weight, bias, window, counts)
+
+
+def _suits_gpu(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor) -> bool:
+    """A convolution of one tap has no window, and needs no kernel."""
+    fits = fits_gpu_kernels(x, window, weight, *([] if bias is None else [bias]))
+    return fits and len(weight) > 1 and window.is_contiguous() and _shapes_agree(x, weight, bias, window, counts)
+
+
+def _shapes_agree(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor) -> bool:
+    rows, _, width = x.shape
     return (
         weight.shape[1:] == (width,)
         and (bias is None or bias.shape == (width,))
         and window.shape == (rows, len(weight) - 1, width)
         and counts.shape == (rows,)
-        and (fits_cpu_kernels(x, window, *parameters) or trains_on_cpu(x, window, stored=parameters))
     )
 
 

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from ..cpu import linear_attention_op as cpu
 from ..cpu.ops import MAX_SCRATCH_SIZE
+from ..gpu import recurrent_ops as gpu
+from ..gpu.ops import MAX_SIZE
 from .chunked_attention import chunked_attention
 from .differentiable import differentiable
-from .dispatch import fits_cpu_kernels, trains_on_cpu, wants_reference
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, wants_reference
 from .recurrent_state import store_state, zero_pads
 
 
@@ -28,10 +30,13 @@ def linear_attention(
 
     The outputs for the pads after those tokens are finite but meaningless.
     """
-    inputs = [tensor.to(state.dtype) for tensor in (q, k, v, log_decay, rate)]
     shapes_agree = _shapes_agree(q, k, v, log_decay, rate, state, counts)
+    sized_for_gpu = shapes_agree and state.shape[2] <= MAX_SIZE and state.is_contiguous()
+    if sized_for_gpu and state.dtype == torch.float32 and fits_gpu_kernels(state, q, k, v, log_decay, rate):
+        return gpu.linear_attention(q, k, v, log_decay, rate, state, counts, delta)
+    inputs = [tensor.to(state.dtype) for tensor in (q, k, v, log_decay, rate)]
     if shapes_agree and max(state.shape[2:]) <= MAX_SCRATCH_SIZE:
-        if fits_cpu_kernels(state, *inputs) and state.is_contiguous():
+        if fits_cpu_kernels(state, *inputs, ignores_autocast=True) and state.is_contiguous():
             return cpu.linear_attention(*cpu.token_rows(*inputs), state, counts.contiguous(), delta).view(v.shape)
         if trains_on_cpu(state, *inputs):
             y, last, _ = _train_on_cpu(*inputs, state.clone(), counts, delta)

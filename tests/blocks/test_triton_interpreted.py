@@ -16,7 +16,7 @@ from blockloom.blocks.gpu.runtime import HAS_TRITON
 @pytest.mark.slow
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 def test_kernels_match_their_references():
-    tests = Path(__file__).parents[1] / "gpu" / "test_gpu_kernels.py"
+    tests = Path(__file__).parents[1] / "gpu"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not TestFullSizes", str(tests)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     environment |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 import blockloom as bl
 from blockloom.blocks import ops
-from blockloom.blocks.gpu import ops as gpu
 from blockloom.blocks.gpu import runtime
 from blockloom.blocks.ops.dispatch import fits_gpu_kernels, gpu_ops
 from blockloom.testing.strategies import model_specs
@@ -22,7 +21,7 @@ class Capturable(TorchDispatchMode):
     """Refuses what a CUDA graph cannot hold, and runs the kernels' launchers too."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == gpu.NAMESPACE:
+        if op.namespace == runtime.NAMESPACE:
             return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args)
         assert torch.Tag.data_dependent_output not in op.tags, op
         result = op(*args, **kwargs or {})
@@ -80,7 +79,7 @@ def test_one_graph_serves_all_sizes():
     with torch.no_grad(), gpu_ops():
         for rows, tokens, entries in ((7, 9, 11), (2, 4096, 2**18), (32, 2, 40)):
             assert compiled(*operands(rows, tokens, entries)).shape == (rows, tokens, 2, 17)
-    assert [namespaces(graph).count(gpu.NAMESPACE) for graph in graphs] == [4]
+    assert [namespaces(graph).count(runtime.NAMESPACE) for graph in graphs] == [4]
 
 
 @pytest.mark.parametrize("tokens", [1, 37])

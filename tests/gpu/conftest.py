@@ -1,9 +1,8 @@
 """These tests need a CUDA GPU. With TRITON_INTERPRET=1, those that take `device` run on the CPU instead."""
 
-import os
-
 import pytest
 import torch
+from kernel_checks import IS_INTERPRETED, TOLERANCE
 
 from blockloom.blocks.gpu.runtime import HAS_TRITON
 from blockloom.blocks.ops.dispatch import gpu_ops
@@ -19,7 +18,7 @@ def cuda():
 @pytest.fixture(scope="module")
 def device(request):
     """Where the kernels run."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if not IS_INTERPRETED:
         yield request.getfixturevalue("cuda")
         return
     from triton.runtime import interpreter
@@ -32,3 +31,17 @@ def device(request):
     with pytest.MonkeyPatch.context() as patch, gpu_ops():
         patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
         yield torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=list(TOLERANCE), ids=str)
+def dtype(request, device):
+    if request.param == torch.bfloat16 and device.type == "cpu":
+        pytest.skip("the interpreter has no bfloat16")
+    return request.param
+
+
+@pytest.fixture
+def seeded_inference():
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        yield

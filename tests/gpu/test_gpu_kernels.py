@@ -3,75 +3,18 @@
 The interpreter has no bfloat16 arithmetic, runs one program at a time, and is too slow for the larger sizes.
 """
 
-from contextlib import contextmanager
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_checks import TOLERANCE, launches, layouts, reference, some, values
 from tiny import mixed_batch, mixture, random_model
 
 from blockloom.blocks import ops
-from blockloom.blocks.gpu import runtime
 from blockloom.compile.quantize import inference_copy
 from blockloom.testing import assert_close
 
-# Two roundings to the dtype, at most; in float32, a sum's own. TF32 would be off by 3e-4.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-some = st.sampled_from
-
-
-@pytest.fixture(scope="module", params=list(TOLERANCE), ids=str)
-def dtype(request, device):
-    if request.param == torch.bfloat16 and device.type == "cpu":
-        pytest.skip("the interpreter has no bfloat16")
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        yield
-
-
-@contextmanager
-def launches():
-    """Yields the names of the kernels launched. Their outputs start as NaN, so that a gap shows."""
-    names, launch, new_empty = [], runtime.launch, torch.Tensor.new_empty
-
-    def note(name, *arguments, **constants):
-        names.append(name.partition(":")[2])
-        launch(name, *arguments, **constants)
-
-    def poisoned(*arguments, **options):
-        tensor = new_empty(*arguments, **options)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else -99)
-
-    with mock.patch.object(runtime, "launch", note), mock.patch.object(torch.Tensor, "new_empty", poisoned):
-        yield names
-
-
-def values(device, dtype, *shape, layout="dense"):
-    if dtype == torch.int8:
-        return torch.randint(-127, 128, shape, dtype=dtype).to(device)
-    dense = torch.randn(shape).to(device, dtype)
-    if layout == "sliced":
-        return torch.nn.functional.pad(dense, (1, 2), value=torch.nan)[..., 1:-2]
-    return dense.mT.contiguous().mT if layout == "transposed" else dense
-
-
-layouts = some(["dense", "sliced", "transposed"])
-
-
-def reference(op, *arguments):
-    """The op's result, and its arguments afterwards."""
-    wide = [
-        a.to("cpu", torch.float64 if a.is_floating_point() else None) if torch.is_tensor(a) else a for a in arguments
-    ]
-    with ops.reference_ops():
-        return op(*wide), wide
+pytestmark = pytest.mark.usefixtures("seeded_inference")
 
 
 def check_product(x, weight, choices, kernels=None):
