@@ -4,9 +4,11 @@ from .attention import Attention
 from .contract import BLOCKS, Block, Context, Record, Routing, State, build_block, register_block
 from .experts import MoE, Switch
 from .gated_delta import GatedDelta
+from .kda import KDA
 from .linear import Embedding, Linear
 from .mamba import Mamba
 from .mamba2 import Mamba2
+from .mla import MLA
 from .mlp import ACTIVATIONS, MLP
 from .norm import Norm
 from .short_conv import ShortConv
@@ -14,6 +16,8 @@ from .short_conv import ShortConv
 __all__ = [
     "ACTIVATIONS",
     "BLOCKS",
+    "KDA",
+    "MLA",
     "MLP",
     "Attention",
     "Block",

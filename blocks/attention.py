@@ -1,18 +1,17 @@
 """Softmax attention over the static cache. H is the number of query heads, G of key heads, d their size."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from blockloom.specs.kinds import AttentionSpec, RopeSpec
+from blockloom.specs.kinds import AttentionSpec
 
 from . import ops
 from .contract import Block, Context, State, register_block
 from .linear import Linear
 from .norm import Norm
 from .ops.dispatch import fuses_on_cpu
+from .rope import apply_rope
 from .window import Ring
 
 _Attended = tuple[Tensor, Tensor | None]  # the values [B, T, H, d], and the weights if the caller records them
@@ -27,10 +26,15 @@ class Attention(Block):
         self.heads, self.kv_heads, self.head_size = spec.num_heads, spec.kv_heads, spec.head_size(width)
         self.qkv = Linear(width, spec.projected_heads * self.head_size, spec.bias)
         self.q_norm, self.k_norm = (
-            Norm(self.head_size, eps, zero_centered=spec.qk_norm_zero_centered) if spec.qk_norm else nn.Identity()
-            for _ in range(2)
+            Norm(size, eps, zero_centered=spec.qk_norm_zero_centered) if spec.qk_norm else nn.Identity()
+            for size in spec.qk_norm_sizes(width)
         )
+        self.sink_logits = nn.Parameter(torch.empty(self.heads)) if spec.sink_logits else None
         self.out = Linear(self.heads * self.head_size, width, spec.has_out_bias)
+
+    def reset_parameters(self) -> None:
+        if self.sink_logits is not None:
+            nn.init.zeros_(self.sink_logits)
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         spec, size = self.spec, self.head_size
@@ -38,10 +42,9 @@ class Attention(Block):
         q, k, v = self.qkv(x).unflatten(-1, (-1, size)).split(heads, dim=2)  # [B, T, H or G, d]
         if spec.output_gate:
             q, gate = q.unflatten(2, (-1, 2)).unbind(3)
-        q, k = self.q_norm(q), self.k_norm(k)
+        q, k = self._normalize(self.q_norm, q), self._normalize(self.k_norm, k)
         if spec.rope:
-            cos, sin = _rotation(spec.rope, size, context.positions)
-            q, k = ops.rotate(q, cos, sin), ops.rotate(k, cos, sin)
+            q, k = apply_rope(spec.rope, context.positions, q, k)
         if spec.scale is not None:
             q = q * (spec.scale * size**0.5)  # the ops divide by the square root of the head size
         if spec.global_kv_heads:
@@ -51,6 +54,9 @@ class Attention(Block):
         if context.record.attentions is not None and weights is not None:
             context.record.attentions.append(weights)
         return self.out((y * gate.sigmoid() if spec.output_gate else y).flatten(2))
+
+    def _normalize(self, norm: nn.Module, x: Tensor) -> Tensor:
+        return norm(x.flatten(2)).view(x.shape) if self.spec.qk_norm_across_heads else norm(x)
 
     def _attend_by_head(self, q: Tensor, k: Tensor, v: Tensor, state: State, context: Context) -> _Attended:
         """The global heads attend over a cache of every token, and the other heads over the window's."""
@@ -85,6 +91,8 @@ class Attention(Block):
         """Store k and v in the cache, [B, G, S, d], and read it. `q` holds the block's heads from `first_head` on."""
         dropout = self.spec.dropout if self.training else 0
         needs_weights = context.head_mask is not None or context.record.attentions is not None
+        heads = slice(first_head, first_head + q.shape[2])
+        softmax = ops.Softmax(self.spec.score_cap, None if self.sink_logits is None else self.sink_logits[heads])
         ring = Ring(keys.shape[2], self.spec.sink_tokens) if windowed else None
         if _can_skip_cache(q, context):
             keys, values = k.to(keys.dtype).transpose(1, 2), v.to(values.dtype).transpose(1, 2)
@@ -99,16 +107,17 @@ class Attention(Block):
             slots = ring.slots(tokens) if q.shape[1] == 1 else tokens % ring.size  # only pads pass the end
             ops.store_entries(keys, values, k, v, slots, context.counts)
             kv_end = (tokens + 1).clamp(max=ring.size)
-            return ops.attention(q, keys, values, kv_end, context.counts, dropout=dropout), None
+            return ops.attention(q, keys, values, kv_end, context.counts, softmax=softmax, dropout=dropout), None
         else:
             keys, values = ring.append(keys, k, context), ring.append(values, v, context)
             visible = ring.visible(context)
         if not needs_weights:
-            return ops.attention(q, keys, values, *visible, dropout=dropout, window=ring.window if ring else None), None
+            window = ring.window if ring else None
+            return ops.attention(q, keys, values, *visible, softmax=softmax, dropout=dropout, window=window), None
 
-        weights = ops.attention_weights(q, keys, visible)  # [B, H, T, entries]
+        weights = ops.attention_weights(q, keys, visible, softmax)  # [B, H, T, entries]
         if context.head_mask is not None:
-            weights = weights * context.head_mask.to(weights.dtype)[first_head : first_head + q.shape[2], None, None]
+            weights = weights * context.head_mask.to(weights.dtype)[heads, None, None]
         y = ops.apply_weights(F.dropout(weights, dropout), values, visible)
         if context.record.attentions is None:
             return y, None
@@ -132,34 +141,3 @@ def _can_skip_cache(q: Tensor, context: Context) -> bool:
     if context.advances or not fuses_on_cpu(q):
         return False
     return bool((context.slots == torch.arange(q.shape[1], device=q.device)).all())
-
-
-def rope_frequencies(rope: RopeSpec, head_size: int, device: torch.device | None = None) -> Tensor:
-    """Radians per position for each rotated pair, in float32 as the published models were trained."""
-    size = rope.rotated(head_size)
-    pairs = torch.arange(size // 2, dtype=torch.float32, device=device)
-    frequencies = 1 / rope.theta ** (2 * pairs / size)
-    if (scaling := rope.scaling) is None:
-        return frequencies
-    if scaling.type == "linear":
-        return frequencies / scaling.factor
-    if scaling.type == "llama3":
-        turns = frequencies * (scaling.original_length / math.tau)
-        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    else:  # YaRN's ramp is linear in the pair's index, between those that turn `beta_fast` and `beta_slow` times
-        fast, slow = (
-            size / 2 * math.log(scaling.original_length / (math.tau * turns)) / math.log(rope.theta)
-            for turns in (scaling.beta_fast, scaling.beta_slow)
-        )
-        if scaling.truncate:
-            fast, slow = math.floor(fast), math.ceil(slow)
-        fast, slow = max(fast, 0), min(slow, size - 1)
-        kept = 1 - (pairs - fast) / (slow - fast or 1e-3)
-    return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
-
-
-def _rotation(rope: RopeSpec, head_size: int, positions: Tensor) -> Tensor:
-    """Cosines and sines, [2, B, T, 1, pairs]; stacked, so that a compiler computes them once for all heads."""
-    angles = positions[:, :, None, None] * rope_frequencies(rope, head_size, positions.device)
-    rotation = torch.stack([angles.cos(), angles.sin()])
-    return rotation * rope.scaling.magnitude if rope.scaling and rope.scaling.type == "yarn" else rotation

@@ -54,8 +54,8 @@ class GatedDelta(Convolved):
 
         qkv = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], dim=-1)
         q, k, v = self.convolve(qkv, state, context, spec.activation).split(self.conv_sizes, dim=-1)
-        q = _l2_norm(q.unflatten(-1, by_key_head), scale=spec.head_dim**-0.5)  # [B, T, G, N]
-        k = _l2_norm(k.unflatten(-1, by_key_head))
+        q = l2_norm(q.unflatten(-1, by_key_head), scale=spec.head_dim**-0.5)  # [B, T, G, N]
+        k = l2_norm(k.unflatten(-1, by_key_head))
         v = v.unflatten(-1, by_value_head)  # [B, T, H, P]
 
         rate = beta.flatten(2).sigmoid()  # [B, T, H]
@@ -67,7 +67,7 @@ class GatedDelta(Convolved):
         return self.out_proj(y.to(x.dtype))
 
 
-def _l2_norm(x: Tensor, scale: float = 1.0) -> Tensor:
+def l2_norm(x: Tensor, scale: float = 1.0) -> Tensor:
     """x with the length `scale` along its last axis."""
     x = upcast(x)
     return x * (scale * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPS))

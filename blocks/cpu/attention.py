@@ -1,23 +1,15 @@
 """Flash attention: the kernels read the filled part of the cache, a block of keys at a time, with an online softmax.
 
 q is [B * T, H, d] with rows `q_stride` apart, keys and values are [B, G, S, d], and out is [B * T, H, d]. `repeat` is
-H / G. `kv_start` counts only if `bounded`, and hides none of the first `sinks` entries. Scores are kept in base 2.
+H / G. `kv_start` counts only if `bounded`, and hides none of the first `sinks` entries. Scores are kept in base 2,
+and so is their soft cap, which is zero if there is none.
 """
 
 import math
 
-from .attention_panels import (
-    HIDDEN,
-    KEYS,
-    copy_keys,
-    from_lanes,
-    key_block,
-    key_blocks,
-    mask_scores,
-    panel_bounds,
-    query_start,
-    to_lanes,
-)
+from .attention_panels import HIDDEN, KEYS, cap_scores, copy_keys, key_block, key_blocks, panel_bounds, query_start
+from .functions import from_bits
+from .online_softmax import add_keys, finish_panel, panel_at, panel_size, start_panel, store_result, whole_vectors
 from .simd import (
     LOG2_E,
     Pointer,
@@ -35,7 +27,7 @@ from .simd import (
     total,
 )
 from .target import LANES, PANEL, ROWS
-from .tiles import dot_tile, outer_tile
+from .tiles import dot_tile
 
 
 @kernel
@@ -51,6 +43,9 @@ def many_queries(
     kv_start: Pointer,
     bounded: int,
     sinks: int,
+    sink_logits: Pointer,
+    has_sink_logits: int,
+    cap_bits: int,
     out: Pointer,
     stats: Pointer,
     keeps_stats: int,
@@ -62,63 +57,38 @@ def many_queries(
     d: int,
 ) -> None:
     """Threads split the panels of queries. For the backward pass, `stats` [B * T, H, 2] gets the row max and sum."""
-    padded = (d + LANES - 1) // LANES * LANES
-    q_lanes, k, scores = scratch(padded * PANEL), scratch(KEYS * padded), scratch(KEYS * PANEL)
-    sums, v = scratch((padded + ROWS) * PANEL), scratch(KEYS * padded + ROWS)  # the last tile may pass `padded`
-    staging = scratch(PANEL * padded)
-    starts, ends, row_max, row_sum = scratch(PANEL), scratch(PANEL), scratch(PANEL), scratch(PANEL)
-    scale, panels = LOG2_E / math.sqrt(d), (length * repeat + PANEL - 1) // PANEL
+    padded = whole_vectors(d)
+    panel, k, v = panel_at(scratch(panel_size(d, d)), d, d), scratch(KEYS * padded), scratch(KEYS * padded + ROWS)
+    scale, cap, panels = LOG2_E / math.sqrt(d), from_bits(cap_bits), (length * repeat + PANEL - 1) // PANEL
     for turn in range((rows * groups * panels - part + parts - 1) // parts):
         item = turn * parts + part  # interleaved, because later panels see more keys
         head, first = item // panels, item % panels * PANEL
         row, group = head // groups, head % groups
         filled = min(PANEL, length * repeat - first)
         real = max(0, min(filled, counts[row] * repeat - first))
-        vectors = (real + LANES - 1) // LANES
-        oldest, end = panel_bounds(kv_end, kv_start, bounded, row * length, first, real, repeat, entries, starts, ends)
-        for lane in range(vectors * LANES):
-            row_max[lane], row_sum[lane] = HIDDEN, 0
-            start = query_start(row * length, first + min(lane, real - 1), group, repeat, q_stride, d)
-            for i in range(0, d, LANES):
-                store(staging, lane * padded + i, load(q, start + i, d - i) * scale)
-        to_lanes(staging, q_lanes, vectors, padded)
-        for i in range(0, padded * PANEL if real else 0, LANES):
-            store(sums, i, splat(0))
+        vectors, token = (real + LANES - 1) // LANES, row * length
+        oldest, end = panel_bounds(
+            kv_end, kv_start, bounded, token, first, real, repeat, entries, panel.starts, panel.ends
+        )
+        start_panel(panel, offset(q, token * q_stride + group * repeat * d), q_stride, first, real, repeat, scale, d, d)
+        for lane in range(real if has_sink_logits else 0):  # a sink is a first key, whose value is zero
+            panel.row_max[lane] = sink_logits[group * repeat + (first + lane) % repeat] * LOG2_E
+            panel.row_sum[lane] = 1
 
         for block in range(key_blocks(sinks, oldest, end)):
             key, count = key_block(block, sinks, oldest, end)
             copy_keys(offset(keys, (head * entries + key) * d), k, count, d, padded)
             copy_keys(offset(values, (head * entries + key) * d), v, count, d, padded)
-            for j in range(0, count, ROWS):
-                outer_tile(offset(k, j * padded), padded, 1, q_lanes, vectors, d, offset(scores, j * PANEL), False)
-            for lane in range(0, vectors * LANES, LANES):
-                mask_scores(offset(scores, lane), key, count, load(starts, lane), load(ends, lane), sinks)
-                new_max = load(row_max, lane)
-                for j in range(count):
-                    score = load(scores, j * PANEL + lane)
-                    new_max = if_less(new_max, score, score, new_max)
-                rescale, block_sum = exp2(load(row_max, lane) - new_max), splat(0)
-                for j in range(count):
-                    weight = exp2(load(scores, j * PANEL + lane) - new_max)
-                    store(scores, j * PANEL + lane, weight)
-                    block_sum += weight
-                store(row_max, lane, new_max)
-                store(row_sum, lane, load(row_sum, lane) * rescale + block_sum)
-                for i in range(d if block else 0):
-                    store(sums, i * PANEL + lane, load(sums, i * PANEL + lane) * rescale)
-            for i in range(0, d, ROWS):
-                outer_tile(offset(v, i), 1, padded, scores, vectors, count, offset(sums, i * PANEL), True)
+            add_keys(panel, vectors, k, v, padded, key, count, sinks, cap, d, d)
 
-        from_lanes(sums, staging, vectors, padded)
+        finish_panel(panel, vectors, d)
         for lane in range(filled):
-            query = query_start(row * length, first + lane, group, repeat, groups * repeat, 1)
-            attends = lane < real and ends[lane] > 0
-            for i in range(0, d, LANES):
-                value = load(staging, lane * padded + i) / row_sum[lane] if attends else splat(0)
-                store(out, query * d + i, value, d - i)
+            query = query_start(token, first + lane, group, repeat, groups * repeat, 1)
+            attends = lane < real and panel.ends[lane] > 0
+            store_result(panel, lane, attends, offset(out, query * d), d)
             if keeps_stats:
-                stats[2 * query] = row_max[lane] if attends else 0
-                stats[2 * query + 1] = row_sum[lane] if attends else 1
+                stats[2 * query] = panel.row_max[lane] if attends else 0
+                stats[2 * query + 1] = panel.row_sum[lane] if attends else 1
 
 
 @kernel
@@ -133,6 +103,10 @@ def few_queries(
     counts: Pointer,
     kv_start: Pointer,
     bounded: int,
+    sinks: int,
+    sink_logits: Pointer,
+    has_sink_logits: int,
+    cap_bits: int,
     partial: Pointer,
     rows: int,
     length: int,
@@ -141,8 +115,11 @@ def few_queries(
     entries: int,
     d: int,
 ) -> None:
-    """Threads split the keys. For each query, each leaves d sums, the row max and sum in `partial`, for `merge`."""
-    scores, scale = scratch(2 * KEYS), LOG2_E / math.sqrt(d)
+    """Threads split the keys. For each query, each leaves d sums, the row max and sum in `partial`, for `merge`.
+
+    `sinks` must be zero.
+    """
+    scores, scale, cap = scratch(2 * KEYS), LOG2_E / math.sqrt(d), from_bits(cap_bits)
     for token in range(rows * length):
         row = token // length
         oldest = max(0, kv_start[token]) if bounded else 0
@@ -155,6 +132,8 @@ def few_queries(
                 results[i] = 0
             for r in range(repeat):
                 results[r * (d + 2) + d] = HIDDEN
+                if has_sink_logits and part == 0:
+                    results[r * (d + 2) + d], results[r * (d + 2) + d + 1] = sink_logits[group * repeat + r] * LOG2_E, 1
             for key in range(first, end, KEYS):
                 start, last = ((row * groups + group) * entries + key) * d, min(KEYS, end - key) - 1
                 k, v = offset(keys, start), offset(values, start)
@@ -165,6 +144,7 @@ def few_queries(
                         for j in range(0, last + 1, 4):
                             four = (j, min(j + 1, last), min(j + 2, last), min(j + 3, last))
                             dot_tile(k, four, q, heads, scores, (0, KEYS), d, KEYS * d)
+                    cap_scores(offset(scores, r % 2 * KEYS), last // LANES + 1, LANES, cap / scale)
                     _add_block(offset(scores, r % 2 * KEYS), scale, last + 1, v, d, offset(results, r * (d + 2)))
 
 

@@ -5,6 +5,7 @@ along the lanes of the vectors, so that the softmax needs no sum across lanes. `
 to whole vectors.
 """
 
+from .functions import tanh
 from .simd import Pointer, Vector, if_less, kernel, largest, load, offset, store
 from .target import LANES, PANEL, ROWS
 from .tiles import transpose
@@ -71,6 +72,13 @@ def copy_keys(source: Pointer, block: Pointer, count: int, d: int, padded: int) 
             store(block, j * padded + i, load(source, start + i))
         if whole < d:
             store(block, j * padded + whole, load(source, start + whole, d - whole))
+
+
+@kernel
+def cap_scores(scores: Pointer, count: int, step: int, cap: float) -> None:
+    """Apply the soft cap, unless it is zero, to `count` vectors of scores that lie `step` apart."""
+    for at in range(0, count * step if cap else 0, step):
+        store(scores, at, tanh(load(scores, at) * (1 / cap)) * cap)
 
 
 @kernel

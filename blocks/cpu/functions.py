@@ -1,6 +1,16 @@
 """Elementary functions of a vector."""
 
-from .simd import LOG2_E, Vector, exp2, if_less, kernel
+from typing import Any
+
+from numba import types
+
+from .simd import F32, I32, INT, LOG2_E, Vector, exp2, if_less, kernel, primitive
+
+
+@primitive(types.float32, INT)
+def from_bits(builder: Any, bits: Any) -> Any:
+    """The float32 that a launcher passed as an integer."""
+    return builder.bitcast(builder.trunc(bits, I32), F32)
 
 
 @kernel
@@ -21,6 +31,14 @@ def softplus(x: Vector) -> Vector:
 @kernel
 def sigmoid(x: Vector) -> Vector:
     return 1 / (1 + exp(0 - x))
+
+
+@kernel
+def tanh(x: Vector) -> Vector:
+    """Near zero, where the quotient would lose digits, it takes the Taylor series."""
+    q = x * x
+    series = x * (1 + q * (-1 / 3 + q * (2 / 15 + q * (-17 / 315 + q * (62 / 2835)))))
+    return if_less(q, 1 / 16, series, 1 - 2 / (1 + exp(2 * x)))
 
 
 @kernel

@@ -57,12 +57,12 @@ def attend(
     # A unit of work is one chunk of one head, so a row without real tokens is no thread's burden.
     units = 0
     for row in range(rows):
-        units += heads * _divide_up(_real_tokens(counts, row, length), CHUNK)
+        units += heads * _divide_up(real_tokens(counts, row, length), CHUNK)
     first_unit, end_unit = share(units, 1, part, parts)
 
     units_before = 0
     for row in range(rows):
-        real = _real_tokens(counts, row, length)
+        real = real_tokens(counts, row, length)
         first_pad, end_pad = share(length - real, 1, part, parts)
         fill_zeros(offset(out, (row * length + real + first_pad) * out_stride), (end_pad - first_pad) * out_stride)
         if real == 0:
@@ -86,7 +86,8 @@ def attend(
                 decays = offset(log_decay, token * decay_stride + index)
                 rates = offset(rate, token * rate_stride + index)
                 if count == 1:
-                    _step(y, h, q_rows, k_rows, values, decays[0], rates[0], temporary, depth, width, delta)
+                    store(weights, 0, exp(splat(decays[0])))
+                    step(y, h, q_rows, k_rows, values, weights, 0, rates[0], temporary, depth, width, delta)
                     continue
 
                 if index == first_head or index % heads_per_group == 0:
@@ -101,33 +102,36 @@ def attend(
 
 
 @kernel
-def _step(
+def step(
     y: Pointer,
     h: Pointer,
     q: Pointer,
     k: Pointer,
     v: Pointer,
-    log_decay: float,
+    decays: Pointer,
+    decay_step: int,
     rate: float,
     write: Pointer,
     depth: int,
     width: int,
     delta: int,
 ) -> None:
-    """One token, as in decoding, where matrix products would reuse nothing. `write` is a temporary row."""
-    decay = exp(splat(log_decay))
+    """One token, as in decoding, where matrix products would reuse nothing. `write` is a temporary row.
+
+    Row n of the state decays by `decays[n * decay_step]`.
+    """
     fill_zeros(write, width)
     if delta:  # `write` first holds what the state recalls for the key
         for n in range(depth):
-            key = splat(k[n])
+            key = splat(k[n] * decays[n * decay_step])
             for i in range(0, width, LANES):
                 store(write, i, load(write, i) + key * load(h, n * width + i, width - i))
     for i in range(0, width, LANES):
-        store(write, i, (load(v, i, width - i) - decay * load(write, i, width - i)) * rate)
+        store(write, i, (load(v, i, width - i) - load(write, i, width - i)) * rate)
     fill_zeros(y, width)
     whole = width - width % LANES
     for n in range(depth):
-        row, key, query = offset(h, n * width), splat(k[n]), splat(q[n])
+        row, key, query, decay = offset(h, n * width), splat(k[n]), splat(q[n]), splat(decays[n * decay_step])
         for i in range(0, whole, LANES):
             updated = decay * load(row, i) + key * load(write, i)
             store(row, i, updated)
@@ -139,7 +143,7 @@ def _step(
 
 
 @kernel
-def _real_tokens(counts: Pointer, row: int, length: int) -> int:
+def real_tokens(counts: Pointer, row: int, length: int) -> int:
     return max(0, min(counts[row], length))
 
 

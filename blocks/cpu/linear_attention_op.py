@@ -19,7 +19,7 @@ _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor rate"
 
 def token_rows(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor) -> list[Tensor]:
     """The inputs as the kernels read them, with the tokens of all rows along the first axis."""
-    return [as_rows(q, inner=2), as_rows(k, inner=2), as_rows(v, inner=2), as_rows(log_decay), as_rows(rate)]
+    return [as_rows(tensor, inner=tensor.ndim - 2) for tensor in (q, k, v, log_decay, rate)]
 
 
 @kernel_op(
@@ -51,8 +51,11 @@ def _launch_forward(
 ) -> None:
     (tokens, groups, _), (rows, heads, depth, width) = inputs[0].shape, state.shape
     parts = min(rows * heads, parts_for(y.numel() * depth, _GRAIN))
-    saved = (y, 0) if checkpoints is None else (checkpoints, len(checkpoints))  # without spans, the pointer is unused
     sizes = rows, tokens // rows, groups, heads, depth, width
+    if inputs[3].ndim == 3:  # a decay for each channel, which has no backward kernel and so no checkpoints
+        launch(".channel_decay:attend", parts, *with_strides(*inputs), state, counts, delta, y, *sizes)
+        return
+    saved = (y, 0) if checkpoints is None else (checkpoints, len(checkpoints))  # without spans, the pointer is unused
     launch(".linear_attention:attend", parts, *with_strides(*inputs), state, counts, delta, y, *saved, *sizes)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import scan_ops
 from ..opaque import OpFamily
 from ..opaque import as_rows as as_rows
-from .runtime import Argument, launch, parts_for
+from .runtime import launch, parts_for
 from .target import BF16_DOT, LANES, PANEL
 
 NAMESPACE = "blockloom_cpu"
@@ -70,38 +70,3 @@ def launch_scan(out: Tensor, starts: Tensor, chunks: int, *arguments: Tensor) ->
 
 def with_strides(*matrices: Tensor) -> list[Tensor | int]:
     return [item for matrix in matrices for item in (matrix, matrix.stride(0))]
-
-
-ATTENTION_INPUTS = "Tensor q, Tensor keys, Tensor values, Tensor kv_end, Tensor counts, Tensor? kv_start, int sinks"
-
-
-@kernel_op(f"({ATTENTION_INPUTS}) -> Tensor", lambda q, *_: q.new_empty(q.shape))
-def attention(
-    out: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    kv_end: Tensor,
-    counts: Tensor,
-    kv_start: Tensor | None,
-    sinks: int,
-) -> None:
-    """`attention`, with the tokens of all rows along the first axis."""
-    inputs, sizes = attention_arguments(q, keys, values, kv_end, counts, kv_start)
-    (tokens, heads, size), parts = q.shape, torch.get_num_threads()
-    if tokens > 2 * len(keys) or sinks:
-        launch(".attention:many_queries", parts, *inputs, sinks, out, out, False, *sizes)
-        return
-    partial = q.new_empty(parts, tokens * heads, size + 2)
-    launch(".attention:few_queries", parts, *inputs, partial, *sizes)
-    launch(".attention:merge", 1, partial, parts, tokens * heads, size, out)
-
-
-def attention_arguments(
-    q: Tensor, keys: Tensor, values: Tensor, kv_end: Tensor, counts: Tensor, kv_start: Tensor | None
-) -> tuple[tuple[Argument, ...], tuple[int, ...]]:
-    """The first and the last arguments of the attention kernels."""
-    (rows, groups, entries, size), (tokens, heads, _) = keys.shape, q.shape
-    start = (kv_end, False) if kv_start is None else (kv_start, True)  # an unused pointer still needs its type
-    sizes = rows, tokens // rows, groups, heads // groups, entries, size
-    return (q, q.stride(0), keys, values, kv_end, counts, *start), sizes

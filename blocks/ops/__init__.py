@@ -1,11 +1,12 @@
 """The hot ops. Each module holds one op's plain reference, its faster versions, and the choice among them."""
 
-from .attention import attention, store_entries
-from .attention_reference import Visible, apply_weights, attention_weights
+from .attention import attention, store_entries, store_tokens
+from .attention_reference import Softmax, Visible, apply_weights, attention_weights
 from .conv import causal_conv
 from .cross_entropy import IGNORED, cross_entropy
 from .dispatch import activation_dtype, reference_ops, upcast
 from .gate import gated
+from .latent_attention import expand_latents, latent_attention
 from .linear_attention import linear_attention
 from .matmul import expert_linear, linear
 from .norm import rms_norm
@@ -15,6 +16,7 @@ from .top_k import top_k
 
 __all__ = [
     "IGNORED",
+    "Softmax",
     "Visible",
     "activation_dtype",
     "apply_weights",
@@ -22,8 +24,10 @@ __all__ = [
     "attention_weights",
     "causal_conv",
     "cross_entropy",
+    "expand_latents",
     "expert_linear",
     "gated",
+    "latent_attention",
     "linear",
     "linear_attention",
     "reference_ops",
@@ -31,6 +35,7 @@ __all__ = [
     "rotate",
     "selective_scan",
     "store_entries",
+    "store_tokens",
     "top_k",
     "upcast",
 ]

@@ -1,29 +1,38 @@
 """Attention by torch's `scaled_dot_product_attention`, for whatever our kernels don't take.
 
-Torch keeps a window's whole mask, and on a CPU it keeps all the weights if there is dropout. Both grow with the square
-of the length, so long calls run in chunks of queries, each of which is computed again in the backward pass.
+Torch keeps a window's whole mask, and on a CPU it keeps all the weights if there is dropout. It has no soft cap and no
+sink logits, so those need the weights too. All of these grow with the square of the length, so long calls run in chunks
+of queries, each of which is computed again in the backward pass.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention_reference import Visible, filled_entries, real_tokens, visibility_mask
+from .attention_reference import (
+    Softmax,
+    Visible,
+    apply_weights,
+    attention_weights,
+    filled_entries,
+    real_tokens,
+    visibility_mask,
+)
 from .dispatch import checkpointed, is_plain_training, needs_fixed_shapes
 
 CHUNK = 512  # queries
 
 
 def portable_attention(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, dropout: float, window: int | None
+    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, softmax: Softmax, dropout: float, window: int | None
 ) -> Tensor:
     """What `attention` gives."""
-    is_quadratic = window is not None or (dropout > 0 and q.is_cpu)
+    is_quadratic = window is not None or (dropout > 0 and q.is_cpu) or not softmax.is_plain
     if not is_quadratic or torch.compiler.is_exporting() or q.shape[1] <= CHUNK:
-        return _attend(q, keys, values, visible, dropout)
+        return _attend(q, keys, values, visible, softmax, dropout)
     chunks = []
     for index, queries in enumerate(q.split(CHUNK, dim=1)):
-        arguments = queries, keys, values, visible, index * CHUNK, dropout, window
+        arguments = queries, keys, values, visible, index * CHUNK, softmax, dropout, window
         if is_plain_training(q, keys, values):
             chunks.append(checkpointed(_attend_chunk, *arguments))
         else:
@@ -32,7 +41,14 @@ def portable_attention(
 
 
 def _attend_chunk(
-    q: Tensor, keys: Tensor, values: Tensor, visible: Visible, start: int, dropout: float, window: int | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Visible,
+    start: int,
+    softmax: Softmax,
+    dropout: float,
+    window: int | None,
 ) -> Tensor:
     """For the queries `q`, which begin at column `start`. With a window, only the keys within its reach are read."""
     (kv_end, counts, kv_start, sinks), stop = visible, start + q.shape[1]
@@ -42,10 +58,13 @@ def _attend_chunk(
         end = keys.shape[2] - kv_end.shape[1] + stop
         keys, values = (torch.cat([x[:, :, :sinks], x[:, :, sinks + skipped : end]], dim=2) for x in (keys, values))
     kv_start = None if kv_start is None else kv_start[:, start:stop] - skipped
-    return _attend(q, keys, values, Visible(kv_end[:, start:stop] - skipped, counts - start, kv_start, sinks), dropout)
+    visible = Visible(kv_end[:, start:stop] - skipped, counts - start, kv_start, sinks)
+    return _attend(q, keys, values, visible, softmax, dropout)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Visible, dropout: float) -> Tensor:
+def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Visible, softmax: Softmax, dropout: float) -> Tensor:
+    if not softmax.is_plain:
+        return apply_weights(F.dropout(attention_weights(q, keys, visible, softmax), dropout), values, visible)
     mask = None if _is_causal(keys, visible) else visibility_mask(keys, visible)
     entries = q.shape[1] if mask is None else mask.shape[-1]
     k, v = (filled_entries(cache, entries, visible).to(q.dtype) for cache in (keys, values))

@@ -18,21 +18,40 @@ class Visible(NamedTuple):
     sinks: int = 0  # this many first entries are not hidden by `kv_start`
 
 
-def attention_weights(q: Tensor, keys: Tensor, visible: Visible) -> Tensor:
+class Softmax(NamedTuple):
+    """How scaled scores become weights."""
+
+    score_cap: float | None = None  # a score first becomes `score_cap * tanh(score / score_cap)`
+    sink_logits: Tensor | None = None  # [H]; each joins its head's softmax, and its weight is then dropped
+
+    @property
+    def is_plain(self) -> bool:
+        return self.score_cap is None and self.sink_logits is None
+
+
+PLAIN_SOFTMAX = Softmax()
+
+
+def attention_weights(q: Tensor, keys: Tensor, visible: Visible, softmax: Softmax = PLAIN_SOFTMAX) -> Tensor:
     """Weights [B, H, T, entries], over at least the entries that any token reads."""
     mask = visibility_mask(keys, visible)
-    grouped = rearrange(upcast(q), "b t (g r) d -> b g r t d", g=keys.shape[1])
-    scores = (
-        grouped @ filled_entries(keys, mask.shape[-1], visible).unsqueeze(2).to(grouped.dtype).mT * q.shape[-1] ** -0.5
-    )
-    return scores.flatten(1, 2).masked_fill(~mask, -torch.inf).softmax(-1).to(q.dtype)
+    grouped = rearrange(upcast(q), "b t (g r) d -> b g (r t) d", g=keys.shape[1])
+    scores = grouped @ filled_entries(keys, mask.shape[-1], visible).to(grouped.dtype).mT * q.shape[-1] ** -0.5
+    scores = rearrange(scores, "b g (r t) s -> b (g r) t s", t=q.shape[1])
+    if softmax.score_cap is not None:
+        scores = softmax.score_cap * torch.tanh(scores / softmax.score_cap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if softmax.sink_logits is None:
+        return scores.softmax(-1).to(q.dtype)
+    sinks = softmax.sink_logits.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1].to(q.dtype)
 
 
 def apply_weights(weights: Tensor, values: Tensor, visible: Visible) -> Tensor:
     """The attended values, [B, T, H, d]."""
-    grouped = weights.unflatten(1, (values.shape[1], -1))
-    y = grouped @ filled_entries(values, weights.shape[-1], visible).unsqueeze(2).to(weights.dtype)
-    return rearrange(y, "b g r t d -> b t (g r) d")
+    grouped = rearrange(weights, "b (g r) t s -> b g (r t) s", g=values.shape[1])
+    y = grouped @ filled_entries(values, weights.shape[-1], visible).to(weights.dtype)
+    return rearrange(y, "b g (r t) d -> b t (g r) d", t=weights.shape[2])
 
 
 def real_tokens(per_token: Tensor, counts: Tensor) -> Tensor:

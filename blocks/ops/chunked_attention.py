@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 CHUNK = 64
 
+_NOTHING_LEFT = -1e4  # a log decay whose exponential is zero in every dtype
+
 
 def chunked_attention(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, h: Tensor, delta: bool
@@ -40,27 +42,67 @@ def _attend(
         x = F.pad(x, (0, 0, 0, 0, 0, -length % size)) if length % size else x
         return rearrange(x, "b (chunk t) (group head) d -> b chunk group head t d", t=size, group=groups)
 
-    q, k, v, log_decay, rate = map(chunks, (q, k, v, log_decay.unsqueeze(-1), rate.unsqueeze(-1)))
-    token = torch.arange(size, device=q.device)
-    lag = token.unsqueeze(1) - token
-    # The decay from token s to token t. Its log is summed from s on: a difference of running sums would lose digits.
-    between = torch.where(lag > 0, log_decay, 0).cumsum(-2).exp() * (lag >= 0)  # [..., t, s]
+    by_channel = log_decay.ndim == 4
+    log_decay = log_decay if by_channel else log_decay.unsqueeze(-1)
+    q, k, v, log_decay, rate = map(chunks, (q, k, v, log_decay, rate.unsqueeze(-1)))
+    decayed_dots = _decayed_dots_by_channel if by_channel else _decayed_dots
+    (qk, *kk), to_end = decayed_dots([q, k] if delta else [q], k, log_decay)
     from_start = log_decay.cumsum(-2).exp()
-    decayed_keys = between[..., -1:, :] * k.mT  # [..., N, s], decayed to the chunk's end
 
     writes = rate * v
     if delta:  # a write is corrected by the chunk's earlier ones, and by the state at its start
-        corrected = _unit_inverse(rate * between * (k @ k.mT))
+        corrected = _unit_inverse(rate * kk[0])
         writes, recalls = corrected @ writes, (corrected @ (rate * from_start * k)).unbind(1)
     h, starts, written = h.unflatten(1, (groups, -1)), [], []
-    pieces = (tensor.unbind(1) for tensor in (from_start[..., -1:, :], decayed_keys, writes))
+    pieces = (tensor.unbind(1) for tensor in (from_start[..., -1:, :].mT, (to_end * k).mT, writes))
     for index, (rescale, keys, write) in enumerate(zip(*pieces, strict=True)):
         starts.append(h)
         written.append(write - recalls[index] @ h if delta else write)
         h = rescale * h + keys @ written[-1]
-    y = from_start * (q @ torch.stack(starts, dim=1)) + (between * (q @ k.mT)) @ torch.stack(written, dim=1)
+    y = (from_start * q) @ torch.stack(starts, dim=1) + qk @ torch.stack(written, dim=1)
     y = rearrange(y, "b chunk group head t d -> b (chunk t) (group head) d")
     return y[:, :length], h.flatten(1, 2)
+
+
+def _decayed_dots(readers: list[Tensor], k: Tensor, log_decay: Tensor) -> tuple[list[Tensor], Tensor]:
+    """For each x of `readers`, [..., t, s]: x[t] . k[s], decayed from token s to token t, and zero where s is later.
+
+    The second result is the decay from after each token to the chunk's end, in the shape of `log_decay`.
+    """
+    token = torch.arange(k.shape[-2], device=k.device)
+    lag = token.unsqueeze(1) - token
+    # The decay's log is summed from s on: a difference of running sums would lose digits.
+    between = torch.where(lag > 0, log_decay, 0).cumsum(-2).exp() * (lag >= 0)
+    return [between * (x @ k.mT) for x in readers], between[..., -1:, :].mT
+
+
+def _decayed_dots_by_channel(readers: list[Tensor], k: Tensor, log_decay: Tensor) -> tuple[list[Tensor], Tensor]:
+    """The same where each channel has its own decay, which must then be applied before the dot product.
+
+    Each round takes the pairs of tokens in two neighbouring blocks, and decays both up to the border between the
+    blocks. So no factor exceeds one, as it would if all keys were decayed back to the chunk's start.
+    """
+    token = torch.arange(k.shape[-2], device=k.device)
+    lag = token.unsqueeze(1) - token
+    log_decay = log_decay.clamp(min=_NOTHING_LEFT)  # the sums below multiply it by zeros
+
+    def decay(over: Tensor) -> Tensor:
+        """For each token t, the product of the decays of the tokens s where `over[t, s]`."""
+        return (over.to(log_decay.dtype) @ log_decay).exp()
+
+    dots, size = [(x * k).sum(-1, keepdim=True) * (lag == 0) for x in readers], 1
+    while size < len(token):
+        block = token // size
+        same_block = block.unsqueeze(1) == block
+        from_border, keys = decay(same_block & (lag >= 0)), decay(same_block & (lag < 0)) * k
+        dots = [dot + ((from_border * x) @ keys.mT) * _joins(block) for dot, x in zip(dots, readers, strict=True)]
+        size *= 2
+    return dots, decay(lag < 0)
+
+
+def _joins(block: Tensor) -> Tensor:
+    """[t, s], true where s lies in an even block and t in the next one."""
+    return (block.unsqueeze(1) == block + 1) & (block % 2 == 0)
 
 
 def _unit_inverse(m: Tensor) -> Tensor:
@@ -71,9 +113,7 @@ def _unit_inverse(m: Tensor) -> Tensor:
     index = torch.arange(m.shape[-1], device=m.device)
     inverse, size = (index.unsqueeze(1) == index).to(m.dtype), 1
     while size < m.shape[-1]:
-        block = index // size
-        joins = (block.unsqueeze(1) == block + 1) & (block % 2 == 0)
-        inverse, size = inverse - inverse @ (m * joins) @ inverse, 2 * size
+        inverse, size = inverse - inverse @ (m * _joins(index // size)) @ inverse, 2 * size
     return inverse
 
 

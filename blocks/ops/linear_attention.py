@@ -1,10 +1,10 @@
-"""Linear attention with a decay: the recurrence of Mamba-2 and, with the delta rule, of Gated DeltaNet.
+"""Linear attention with a decay: the recurrence of Mamba-2 and, with the delta rule, of Gated DeltaNet and KDA.
 
 For each head and token, `h = exp(log_decay) * h`, then `h = h + rate * outer(k, v)`, then `y = q . h`.
 The delta rule writes `v - k . h` in place of v: the error in what the state recalls for this key.
 
 q and k are [B, T, G, N], v and y are [B, T, H, P], with G dividing H. log_decay, which is at most 0, and rate are
-[B, T, H]. The state h is [B, H, N, P].
+[B, T, H]. The state h is [B, H, N, P]. A log_decay of [B, T, H, N] gives each row of a head's state its own decay.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def linear_attention(
     if shapes_agree and max(state.shape[2:]) <= MAX_SCRATCH_SIZE:
         if fits_cpu_kernels(state, *inputs, ignores_autocast=True) and state.is_contiguous():
             return cpu.linear_attention(*cpu.token_rows(*inputs), state, counts.contiguous(), delta).view(v.shape)
-        if trains_on_cpu(state, *inputs):
+        if log_decay.ndim == 3 and trains_on_cpu(state, *inputs):
             y, last, _ = _train_on_cpu(*inputs, state.clone(), counts, delta)
             state.copy_(last)
             return y
@@ -58,7 +58,8 @@ def _shapes_agree(
     (rows, length, heads, width), (groups, depth) = v.shape, k.shape[2:]
     return (
         q.shape == k.shape == (rows, length, groups, depth)
-        and log_decay.shape == rate.shape == (rows, length, heads)
+        and rate.shape == (rows, length, heads)
+        and log_decay.shape in (rate.shape, (rows, length, heads, depth))
         and state.shape == (rows, heads, depth, width)
         and counts.shape == (rows,)
         and length > 0
@@ -84,9 +85,10 @@ def sequential_attention(
 ) -> tuple[Tensor, Tensor]:
     """The reference: y and the last state, a token at a time."""
     q, k = (repeat(x, "b t g n -> b t (g r) n", r=v.shape[2] // x.shape[2]) for x in (q, k))
+    log_decay = log_decay.unsqueeze(-1) if log_decay.ndim == 3 else log_decay
     outputs = []
     for t in range(v.shape[1]):
-        h = log_decay[:, t, :, None, None].exp() * h
+        h = log_decay[:, t, :, :, None].exp() * h
         written = v[:, t] - (k[:, t, :, :, None] * h).sum(2) if delta else v[:, t]
         h = h + k[:, t, :, :, None] * (rate[:, t, :, None] * written).unsqueeze(2)
         outputs.append((q[:, t, :, :, None] * h).sum(2))

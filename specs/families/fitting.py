@@ -10,7 +10,17 @@ from pydantic import BaseModel
 from blockloom.common.errors import SpecError
 
 from ..block import BlockSpec
-from ..kinds import AttentionSpec, GatedDeltaSpec, Mamba2Spec, MambaSpec, MoESpec, SwitchSpec
+from ..kinds import (
+    AttentionSpec,
+    GatedDeltaSpec,
+    KDASpec,
+    Mamba2Spec,
+    MambaSpec,
+    MLASpec,
+    MoESpec,
+    RopeSpec,
+    SwitchSpec,
+)
 from ..kinds.mamba2 import ProjectionScales
 from ..model import SLOTS, ModelSpec
 
@@ -48,6 +58,11 @@ def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
         del data["expand"]
     elif isinstance(block, GatedDeltaSpec):
         data |= {"num_key_heads": block.key_heads, "value_dim": block.value_size}
+    elif isinstance(block, KDASpec):
+        data["gate_rank"] = block.rank
+    elif isinstance(block, MLASpec):
+        data |= {"value_dim": block.value_size, "scale": block.scale or block.key_size**-0.5}
+        data |= {"rope": _explicit_rope(block.rope), "latent_norm_eps": block.latent_norm_eps or spec.norm.eps}
         data["output_norm_eps"] = None if block.output_norm_eps == spec.norm.eps else block.output_norm_eps
     elif isinstance(block, MoESpec):
         if block.top_groups in (None, block.expert_groups):
@@ -60,17 +75,23 @@ def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
 
 def _explicit_attention(block: AttentionSpec, width: int) -> dict[str, Any]:
     size = block.head_size(width)
-    data: dict[str, Any] = {
+    return {
         "num_kv_heads": block.kv_heads,
         "head_dim": size,
+        "rope": _explicit_rope(block.rope),
         "out_bias": None if block.has_out_bias == block.bias else block.out_bias,
         "qk_norm_zero_centered": block.qk_norm and block.qk_norm_zero_centered,
         "scale": None if _equal(block.scale, size**-0.5) else block.scale,
     }
-    if block.rope and (scaling := block.rope.scaling):
+
+
+def _explicit_rope(rope: RopeSpec | None) -> dict[str, Any] | None:
+    if rope is None:
+        return None
+    data = all_fields(rope)
+    if scaling := rope.scaling:
         fields = scaling.model_dump() | {"attention_factor": scaling.magnitude}
-        used = ("type", "factor", *_SCALING_FIELDS[scaling.type])
-        data["rope"] = all_fields(block.rope) | {"scaling": {name: fields[name] for name in used}}
+        data["scaling"] = {name: fields[name] for name in ("type", "factor", *_SCALING_FIELDS[scaling.type])}
     return data
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from ..base import Flag, Frozen, Index, Positive, Rate, Size, linear_size
+from ..base import Flag, Frozen, Index, Positive, Rate, Size, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide, refuse
 
@@ -51,7 +51,7 @@ class RopeScaling(Frozen):
 
 
 class RopeSpec(Frozen):
-    """Rotary positions, pairing the first half of each head's rotated part with the second."""
+    """Rotary positions: each pair of channels turns by an angle that grows with the position."""
 
     theta: Positive = 10000.0
     """The base of the frequencies."""
@@ -59,6 +59,8 @@ class RopeSpec(Frozen):
     """Context stretching."""
     fraction: Annotated[float, Field(strict=True, gt=0, le=1)] = 1.0
     """The share of each head that is rotated, from its start. Rounded down, it must come to an even size."""
+    interleaved: Flag = omitted_at(False)
+    """Pair neighbouring channels. Otherwise the first half of the rotated part pairs with the second."""
 
     def rotated(self, head_size: int) -> int:
         return int(head_size * self.fraction)
@@ -68,6 +70,13 @@ class RopeSpec(Frozen):
         if self.scaling and self.scaling.type == "yarn" and self.theta <= 1:
             refuse([conflict("theta scaling", "yarn needs a theta above 1", "10000 is usual")])
         return self
+
+
+def _rope_from_flag(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
+OptionalRope = Annotated[RopeSpec | None, BeforeValidator(_rope_from_flag, RopeSpec | bool | None)]
 
 
 @register_spec
@@ -83,7 +92,7 @@ class AttentionSpec(BlockSpec):
     """Key and value heads, which must divide `num_heads`: as many if unset, 1 for multi-query."""
     head_dim: Size | None = None
     """The size of a head; `hidden_size / num_heads` if unset."""
-    rope: RopeSpec | None = None
+    rope: OptionalRope = None
     """Rotary positions: `true`, or their settings. Unset, the block knows no positions."""
     bias: Flag = False
     """Biases on the four projections."""
@@ -99,17 +108,18 @@ class AttentionSpec(BlockSpec):
     """RMS norms on each head's query and key, before the rotation."""
     qk_norm_zero_centered: Flag = False
     """Those norms multiply by `1 + weight`."""
+    qk_norm_across_heads: Flag = omitted_at(False)
+    """Those norms span the whole projection: all queries together, and all keys together."""
     output_gate: Flag = False
     """Multiply the attended values by the sigmoid of one more projection."""
     scale: Positive | None = None
     """What multiplies the scores; one over the root of the head size if unset."""
+    score_cap: Positive | None = omitted_at(None)
+    """A soft cap on the scaled scores: each becomes `score_cap * tanh(score / score_cap)`."""
+    sink_logits: Flag = omitted_at(False)
+    """Each head learns one more logit for its softmax, which has no value. So a head can attend to nothing."""
     dropout: Rate = 0.0
     """Dropout on the attention weights, in training."""
-
-    @field_validator("rope", mode="before", json_schema_input_type=RopeSpec | bool | None)
-    @classmethod
-    def _rope_from_flag(cls, value: Any) -> Any:
-        return {} if value is True else None if value is False else value
 
     @property
     def kv_heads(self) -> int:
@@ -144,6 +154,11 @@ class AttentionSpec(BlockSpec):
     def head_size(self, width: int) -> int:
         return self.head_dim or width // self.num_heads
 
+    def qk_norm_sizes(self, width: int) -> tuple[int, int]:
+        """The channels that the query's norm spans, and the key's."""
+        head = self.head_size(width)
+        return (self.num_heads * head, self.kv_heads * head) if self.qk_norm_across_heads else (head, head)
+
     def conflicts(self, width: int) -> Iterator[Problem]:
         if self.head_dim is None and width % self.num_heads:
             yield must_divide("num_heads", self.num_heads, "hidden_size", width, "hidden_size head_dim", "set head_dim")
@@ -154,6 +169,9 @@ class AttentionSpec(BlockSpec):
             yield conflict(fields, f"rotary positions need an even {what}, not {rotated}", fix)
         if self.num_heads % self.kv_heads:
             yield must_divide("num_kv_heads", self.kv_heads, "num_heads", self.num_heads)
+        if self.qk_norm_across_heads and not self.qk_norm:
+            message = "qk_norm_across_heads changes the norms that qk_norm adds, but qk_norm is off"
+            yield conflict("qk_norm_across_heads qk_norm", message, "set qk_norm: true")
         if self.sink_tokens and self.window is None:
             message = "sink_tokens needs a window, since attention without one already sees the first tokens"
             yield conflict("sink_tokens window", message, "set window, or remove sink_tokens")
@@ -168,8 +186,9 @@ class AttentionSpec(BlockSpec):
     def parameters(self, width: int) -> int:
         head = self.head_size(width)
         qkv = linear_size(width, self.projected_heads * head, self.bias)
-        norms = 2 * head if self.qk_norm else 0
-        return qkv + norms + linear_size(self.num_heads * head, width, self.has_out_bias)
+        norms = sum(self.qk_norm_sizes(width)) if self.qk_norm else 0
+        sinks = self.num_heads if self.sink_logits else 0
+        return qkv + norms + sinks + linear_size(self.num_heads * head, width, self.has_out_bias)
 
     def flops(self, width: int, context: int) -> int:
         scores = self.global_heads * context + (self.num_heads - self.global_heads) * self.entries(context)

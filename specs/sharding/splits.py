@@ -4,7 +4,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from ..kinds import AttentionSpec, GatedDeltaSpec, Mamba2Spec, MambaSpec, MoESpec, ShortConvSpec, SwitchSpec
+from ..kinds import (
+    AttentionSpec,
+    GatedDeltaSpec,
+    KDASpec,
+    Mamba2Spec,
+    MambaSpec,
+    MLASpec,
+    MoESpec,
+    ShortConvSpec,
+    SwitchSpec,
+)
 from ..kinds.feed_forward import FeedForwardSpec
 
 
@@ -104,9 +114,11 @@ def _attention(block: AttentionSpec, width: int, ranks: int) -> Split:
     queries = replace(heads, size=2 * size) if block.output_gate else heads
     return Split(
         maps={"qkv": Map(width, [queries, kv, kv], block.bias), "out": Map([heads], width, block.has_out_bias)},
+        tensors=_attention_tensors(block, [heads], [kv], size),
         state=dict.fromkeys(("keys", "values"), (0, [replace(kv, size=1)])),
         fields={"num_heads": heads.each(ranks), "num_kv_heads": kv.each(ranks), "head_dim": size},
         spout=[kv, kv],
+        norms=_attention_norms(block),
     )
 
 
@@ -125,6 +137,7 @@ def _attention_by_head(block: AttentionSpec, width: int, ranks: int) -> Split:
     own_kv_heads = global_kv.each(ranks) + local_kv.each(ranks)
     return Split(
         maps={"qkv": Map(width, queries + kv + kv, block.bias), "out": Map(heads, width, block.has_out_bias)},
+        tensors=_attention_tensors(block, heads, kv, size),
         state={
             "keys": (0, [local_kv]),
             "values": (0, [local_kv]),
@@ -138,6 +151,41 @@ def _attention_by_head(block: AttentionSpec, width: int, ranks: int) -> Split:
             "head_dim": size,
         },
         spout=kv + kv,
+        norms=_attention_norms(block),
+    )
+
+
+def _attention_tensors(
+    block: AttentionSpec, heads: Sequence[Run], kv: Sequence[Run], size: int
+) -> dict[str, Sequence[Axis]]:
+    """`heads` and `kv` are the channels of the query heads and of the key heads, each of which has `size`."""
+    tensors: dict[str, Sequence[Axis]] = {}
+    if block.qk_norm_across_heads:
+        tensors |= {"q_norm.weight": (heads,), "k_norm.weight": (kv,)}
+    if block.sink_logits:
+        tensors["sink_logits"] = ([replace(run, size=run.size // size) for run in heads],)
+    return tensors
+
+
+def _attention_norms(block: AttentionSpec) -> dict[str, int]:
+    return {"q_norm": 1, "k_norm": 1} if block.qk_norm_across_heads else {}
+
+
+@register_split("mla")
+def _mla(block: MLASpec, width: int, ranks: int) -> Split:
+    """Every head reads all of the latent cache, so each rank computes and holds the whole of it."""
+    heads = Run("num_heads", block.num_heads)
+    maps = {
+        "q_proj": Map(block.q_rank or width, [replace(heads, size=block.key_size)]),
+        "kv_down": Map(width, block.entry_size, block.bias),
+        "out": Map([replace(heads, size=block.value_size)], width, block.bias),
+    }
+    if block.q_rank:
+        maps["q_down"] = Map(width, block.q_rank, block.bias)
+    return Split(
+        maps,
+        tensors={"kv_up": ([replace(heads, size=block.head_dim + block.value_size)], block.kv_rank)},
+        fields={"num_heads": heads.each(ranks)},
     )
 
 
@@ -191,6 +239,23 @@ def _gated_delta(block: GatedDeltaSpec, width: int, ranks: int) -> Split:
         | dict.fromkeys(("dt_bias", "A_log"), ([heads],)),
         state={"conv": (1, [keys, keys, values]), "memory": (0, [heads])},
         fields={"num_heads": heads.each(ranks), "num_key_heads": keys.each(ranks)},
+    )
+
+
+@register_split("kda")
+def _kda(block: KDASpec, width: int, ranks: int) -> Split:
+    heads = Run("num_heads", block.num_heads)
+    channels, low_rank = [replace(heads, size=block.head_dim)], Run("gate_rank", 1, 2 * block.rank, "if_fewer")
+    return Split(
+        maps={
+            "in_proj": Map(width, [*channels * 3, heads, low_rank]),
+            "dt_proj": Map(block.rank, channels),
+            "gate_proj": Map(block.rank, channels),
+            "out_proj": Map(channels, width),
+        },
+        tensors=_convolution(block.conv_size, channels * 3, False) | {"dt_bias": (channels,), "A_log": ([heads],)},
+        state={"conv": (1, channels * 3), "memory": (0, [heads])},
+        fields={"num_heads": heads.each(ranks)},
     )
 
 

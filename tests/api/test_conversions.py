@@ -120,7 +120,14 @@ def test_a_window_too_long_to_probe_is_not_reported_as_no_difference():
     assert "set sink_tokens" in str(report)
 
 
-@pytest.mark.parametrize("fields", [{}, {"bias": True, "qk_norm": True, "output_gate": True}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"bias": True, "qk_norm": True, "output_gate": True},
+        {"qk_norm": True, "qk_norm_across_heads": True, "sink_logits": True},
+    ],
+)
 def test_more_kv_heads_keep_the_output(fields):
     source = tiny_model({"blocks.attn": ATTENTION | fields | {"num_kv_heads": 2}})
     model, report = grow(source, {"blocks.attn.num_kv_heads": 4})
@@ -128,17 +135,18 @@ def test_more_kv_heads_keep_the_output(fields):
     assert_close(model(tokens(2, 9)).logits, source(tokens(2, 9)).logits, 1e-12)
 
 
-@pytest.mark.parametrize("rope", [True, False, {"fraction": 0.5}])
+@pytest.mark.parametrize("rope", [True, False, {"fraction": 0.5}, {"interleaved": True}])
 def test_kv_heads_that_differ_only_in_their_basis_merge_without_loss(rope):
     fields = ATTENTION | {"rope": rope}
     source = block(fields)
     rotated = source.spec.rope.rotated(8) if rope else 0
+    halves = [0, 2, 4, 6, 1, 3, 5, 7] if rope == {"interleaved": True} else slice(rotated)
     _, keys, values = source.qkv.weight.view(3, 4, 8, WIDTH)
     for head in (1, 3):
         factors = noise(rotated // 2, 1, seed=head, dtype=torch.complex128)
-        pairs = torch.complex(*keys[head - 1, :rotated].chunk(2)) * factors
+        pairs = torch.complex(*keys[head - 1, halves].chunk(2)) * factors
         plain = torch.linalg.qr(noise(8 - rotated, 8 - rotated, seed=head)).Q @ keys[head - 1, rotated:]
-        keys[head] = torch.cat([pairs.real, pairs.imag, plain])
+        keys[head, halves], keys[head, rotated:] = torch.cat([pairs.real, pairs.imag]), plain
         values[head] = noise(8, 8, seed=head) @ values[head - 1] / 3
     merged = fields | {"num_kv_heads": 2}
     assert error(source, converted(source, merged)) < 1e-4

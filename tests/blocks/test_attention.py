@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tiny import new_state, noise, random_block, random_model, run_block, stack, tokens
 
 from blockloom.blocks import ops
-from blockloom.blocks.attention import rope_frequencies
 from blockloom.blocks.ops import attention_portable
+from blockloom.blocks.rope import rope_frequencies
 from blockloom.common.errors import SpecError
 from blockloom.graphs.building import build
 from blockloom.graphs.layout import locate
@@ -30,7 +30,10 @@ def attend(block, x):
     q, gate = (q[::2], q[1::2].sigmoid()) if spec.output_gate else (q, 1)
 
     def prepared(x, norm):
-        if spec.qk_norm:
+        if spec.qk_norm_across_heads:
+            weight = (norm.weight + spec.qk_norm_zero_centered).view(-1, 1, size)
+            x = x * (x.square().mean((0, 2), keepdim=True) + 1e-5).rsqrt() * weight
+        elif spec.qk_norm:
             x = F.rms_norm(x, [size], norm.weight + spec.qk_norm_zero_centered, 1e-5)
         if not spec.rope:
             return x
@@ -38,6 +41,9 @@ def attend(block, x):
         turn, scaling = torch.complex(angles.cos(), angles.sin()), spec.rope.scaling
         if scaling and scaling.type == "yarn":
             turn = turn * (scaling.attention_factor or max(1, 1 + math.log(scaling.factor) / 10))
+        if spec.rope.interleaved:
+            turned = torch.complex(x[..., :part:2], x[..., 1:part:2]) * turn
+            return torch.cat([torch.view_as_real(turned).flatten(-2), x[..., part:]], dim=-1)
         turned = torch.complex(*x[..., :part].chunk(2, dim=-1)) * turn
         return torch.cat([turned.real, turned.imag, x[..., part:]], dim=-1)
 
@@ -47,7 +53,13 @@ def attend(block, x):
     band[:, : spec.sink_tokens] = torch.ones(length, length).tril().bool()[:, : spec.sink_tokens]
     is_global = torch.arange(heads) // (heads // spec.kv_heads) < spec.global_kv_heads
     band = torch.where(is_global[:, None, None], torch.ones(length, length).tril().bool(), band)  # one for each head
-    weights = (q @ k.mT * (spec.scale or size**-0.5)).masked_fill(~band, -torch.inf).softmax(-1)
+    scores = q @ k.mT * (spec.scale or size**-0.5)
+    if spec.score_cap:
+        scores = (scores / spec.score_cap).tanh() * spec.score_cap
+    scores = scores.masked_fill(~band, -torch.inf)
+    weights = scores.softmax(-1)
+    if spec.sink_logits:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - block.sink_logits[:, None, None]).sigmoid()
     return F.linear((weights @ v * gate).transpose(0, 1).flatten(1), block.out.weight, block.out.bias), weights
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import noise, random_model, stack, tokens
 
 import blockloom as bl
-from blockloom.blocks.cpu import ops as cpu
+from blockloom.blocks.cpu import attention_op as cpu
 from blockloom.blocks.cpu.target import SUPPORTED
 from blockloom.blocks.cpu.training import attention_ops as cpu_training
 from blockloom.specs import estimate

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from launching import launching, layouts, noise, threads
 
@@ -118,11 +118,13 @@ def test_scan(dtype, counts, channels, states, spread, layout, count):
     window=st.sampled_from([None, None, 1, 20, 100]),
     sinks=st.sampled_from([0, 0, 4, 70]),
     sharpness=st.sampled_from([1, 8]),
+    cap=st.sampled_from([None, None, 2.0, 1e4]),
+    learns_sinks=st.booleans(),
     layout=layouts,
     count=threads,
 )
 def test_attention_reads_only_the_filled_cache(
-    dtype, rows, limit, groups, repeat, size, window, sinks, sharpness, layout, count
+    dtype, rows, limit, groups, repeat, size, window, sinks, sharpness, cap, learns_sinks, layout, count
 ):
     torch.manual_seed(0)
     lengths, counts = torch.tensor(rows).T
@@ -133,13 +135,47 @@ def test_attention_reads_only_the_filled_cache(
     kv_start = window and (kv_end - window).clamp(min=0)
     q = noise(len(rows), length, groups * repeat, size, layout=layout).mul_(sharpness)
     keys, values = weights(dtype, 2, len(rows), groups, entries, size)
+    visible = kv_end, counts, kv_start, sinks
+    softmax = ops.Softmax(cap, weights(dtype, groups * repeat) * 3 if learns_sinks else None)
     with ops.reference_ops():
-        expected = ops.attention(q.double(), keys, values, kv_end, counts, kv_start, sinks)
+        expected = ops.attention(q.double(), keys, values, *visible, softmax=softmax)
     unfilled = (torch.arange(entries) >= (lengths + counts)[:, None])[:, None, :, None]
     with launching(count):
         y = ops.attention(
-            q, *(cache.masked_fill(unfilled, torch.nan) for cache in (keys, values)), kv_end, counts, kv_start, sinks
+            q, *(cache.masked_fill(unfilled, torch.nan) for cache in (keys, values)), *visible, softmax=softmax
         )
+    assert y.isfinite().all()
+    assert_close(y[real], expected[real], 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@settings(max_examples=25)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 70)), min_size=1, max_size=3),
+    limit=st.sampled_from([1, 2, 70, 70]),
+    heads=st.sampled_from([1, 3, 16, 29]),
+    rank=st.sampled_from([64, 5, 75]),
+    sizes=st.tuples(st.sampled_from([16, 1, 11]), st.sampled_from([8, 0, 3]), st.sampled_from([16, 2, 29])),
+    layout=layouts,
+    count=threads,
+)
+@example(rows=[(140, 1), (0, 0)], limit=1, heads=16, rank=512, sizes=(128, 64, 128), layout="dense", count=2)
+@example(rows=[(100, 70), (3, 25)], limit=70, heads=3, rank=75, sizes=(11, 3, 29), layout="dense", count=2)
+def test_latent_attention_reads_only_the_filled_cache(dtype, rows, limit, heads, rank, sizes, layout, count):
+    torch.manual_seed(0)
+    (own, shared, width), (lengths, counts) = sizes, torch.tensor(rows).T
+    counts = counts.clamp(max=limit)
+    length, entries = max(1, int(counts.max())), int((lengths + counts).max()) + 3
+    real = torch.arange(length) < counts[:, None]
+    kv_end = torch.where(real, lengths[:, None] + torch.arange(length) + 1, 1)
+    q = noise(len(rows), length, heads, own + shared, layout=layout)
+    latents = weights(dtype, len(rows), 1, entries, rank + shared)
+    up = weights(dtype, heads, own + width, rank) / rank**0.5
+    with ops.reference_ops():
+        expected = ops.latent_attention(q.double(), latents, up, kv_end, counts)
+    latents = latents.masked_fill((torch.arange(entries) >= (lengths + counts)[:, None])[:, None, :, None], torch.nan)
+    with launching(count):
+        y = ops.latent_attention(q, latents, up, kv_end, counts)
     assert y.isfinite().all()
     assert_close(y[real], expected[real], 2e-5)
 

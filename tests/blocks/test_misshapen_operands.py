@@ -25,6 +25,7 @@ CALLS = {
     "cross_entropy": (ops.cross_entropy, (5, 12), torch.tensor([0, 11, 3, 4, 5])),
     "rotate": (ops.rotate, (2, 5, 3, 12), (2, 5, 1, 6), (2, 5, 1, 6)),
     "attention": (ops.attention, (2, 5, 4, 6), (2, 2, 5, 6), (2, 2, 5, 6), KV_END, torch.tensor([5, 5]), KV_END // 2),
+    "latent_attention": (ops.latent_attention, (2, 5, 4, 6), (2, 1, 5, 9), (4, 7, 7), KV_END, torch.tensor([5, 5])),
 }
 
 

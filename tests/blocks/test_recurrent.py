@@ -96,19 +96,42 @@ def test_gated_delta_equals_its_equations(spec):
     assert_close(run_block(block, x)[0], affine(block.out_proj, y), 1e-10)
 
 
-def operands(rows, length, groups=2, repeat=2, depth=5, width=3, fading=1.0):
+@few
+@given(block_specs("kda"))
+def test_kda_equals_its_equations(spec):
+    block, x = random_block(spec), noise(1, 7, WIDTH)
+    heads, n = spec.num_heads, spec.head_dim
+    qkv, beta, dt, gate = affine(block.in_proj, x[0]).split([3 * heads * n, heads, spec.rank, spec.rank], dim=-1)
+    q, k, v = ACTIVATIONS[spec.activation](convolved(block, qkv)).reshape(7, 3, heads, n).unbind(1)
+    q, k = (part / (part.norm(dim=-1, keepdim=True) ** 2 + 1e-6).sqrt() for part in (q, k))
+    step = F.softplus(affine(block.dt_proj, dt) + block.dt_bias).view(7, heads, n)
+    alpha, beta, y = torch.exp(-block.A_log.exp()[:, None] * step), beta.sigmoid(), torch.zeros_like(v)
+    for head in range(heads):
+        memory = torch.zeros(n, n).double()
+        for t in range(7):
+            erase = torch.eye(n) - beta[t, head] * torch.outer(k[t, head], k[t, head])
+            memory = erase @ alpha[t, head].diag() @ memory + beta[t, head] * torch.outer(k[t, head], v[t, head])
+            y[t, head] = q[t, head] @ memory / n**0.5
+    y = F.rms_norm(y, [n], block.norm.weight, 1e-5).flatten(1) * affine(block.gate_proj, gate).sigmoid()
+    assert_close(run_block(block, x)[0], affine(block.out_proj, y), 1e-10)
+
+
+def operands(rows, length, groups=2, repeat=2, depth=5, width=3, fading=1.0, by_channel=False):
     """q, k, v, log_decay, rate and the state, in float64."""
     heads = groups * repeat
     q, k = (F.normalize(noise(rows, length, groups, depth, seed=seed), dim=-1) for seed in (1, 2))
     log_decay, rate = -fading * noise(rows, length, heads, seed=3).abs(), noise(rows, length, heads, seed=4).sigmoid()
+    if by_channel:  # some channels fade at once while others hardly do
+        log_decay = -fading * noise(rows, length, heads, depth, seed=3).abs() * torch.logspace(-4, 0, depth)
     return [q, k, noise(rows, length, heads, width, seed=5), log_decay, rate, noise(rows, heads, depth, width, seed=6)]
 
 
 @both_rules
 @pytest.mark.parametrize("length", [1, 2, 11, CHUNK, CHUNK + 1, 2 * CHUNK + 7])
 @pytest.mark.parametrize("fading", [0.01, 300])
-def test_chunks_give_the_values_and_gradients_of_the_reference(delta, length, fading):
-    inputs = [tensor.requires_grad_() for tensor in operands(2, length, fading=fading)]
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_chunks_give_the_values_and_gradients_of_the_reference(delta, length, fading, by_channel):
+    inputs = [tensor.requires_grad_() for tensor in operands(2, length, fading=fading, by_channel=by_channel)]
 
     def run(attend):
         outputs = attend(*inputs, delta)
@@ -152,10 +175,12 @@ def spaced(x, layout):
     fading=st.sampled_from([0.02, 0, 1, 300]),
     layout=st.sampled_from(["dense", "sliced", "strided"]),
     threads=st.integers(1, 3),
+    by_channel=st.booleans(),
 )
-@example(counts=[1, 0, 1], heads=(1, 3), sizes=(128, 64), fading=1, layout="sliced", threads=2)
-def test_the_kernel_equals_the_reference(delta, counts, heads, sizes, fading, layout, threads):
-    *inputs, expected_state = operands(len(counts), max(counts), *heads, *sizes, fading)
+@example(counts=[1, 0, 1], heads=(1, 3), sizes=(128, 64), fading=1, layout="sliced", threads=2, by_channel=False)
+@example(counts=[17, 0, 1], heads=(3, 1), sizes=(128, 75), fading=300, layout="sliced", threads=2, by_channel=True)
+def test_the_kernel_equals_the_reference(delta, counts, heads, sizes, fading, layout, threads, by_channel):
+    *inputs, expected_state = operands(len(counts), max(counts), *heads, *sizes, fading, by_channel)
     counts, before, launches = torch.tensor(counts), expected_state.float(), []
     with ops.reference_ops():
         expected = ops.linear_attention(*inputs, expected_state, counts, delta)

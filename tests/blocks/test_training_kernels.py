@@ -104,10 +104,18 @@ def test_attention(stored, data, length, groups, repeat, size, window, sinks, co
     q = noise(rows, length, groups * repeat, size, layout=data.draw(layouts))
     keys, values = noise(2, rows, groups, earlier + length, size).to(stored)
     assume(earlier + length > 1)  # with a single key the exact gradient is zero, so no error is small beside it
+    cap, sink_logits = (
+        data.draw(st.sampled_from([None, 2.0])),
+        noise(groups * repeat) if data.draw(st.booleans()) else None,
+    )
+
+    def attention(sink_logits, *operands):
+        return ops.attention(*operands, softmax=ops.Softmax(cap, sink_logits))
+
     if stored == torch.float32:
-        check(ops.attention, count, [q, keys, values], *visible, real=real.unsqueeze(-1))
+        check(attention, count, [sink_logits, q, keys, values], *visible, real=real.unsqueeze(-1))
     else:
-        check(ops.attention, count, [q], keys, values, *visible, real=real.unsqueeze(-1))
+        check(attention, count, [sink_logits, q], keys, values, *visible, real=real.unsqueeze(-1))
 
 
 @given(tokens=sizes, heads=st.integers(1, 4), pairs=st.integers(1, 40), rest=st.sampled_from([0, 3, 20]), count=threads)

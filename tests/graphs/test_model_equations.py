@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import mixed_batch, mixture, noise, random_model, stack
 
-from blockloom.blocks.attention import rope_frequencies
+from blockloom.blocks.rope import rope_frequencies
 from blockloom.specs.kinds import RopeSpec
 from blockloom.specs.options import NormSpec
 from blockloom.testing import assert_close
@@ -100,8 +100,9 @@ def transformers(draw):
     options = {"learned_positions": 20, "prefix_lm": True, "spout": {"size": 13, "depth": 2}}
     head = {"tied": True, "projection": "silu", "logit_bias": True}
     plain = {"window": None, "qk_norm": False, "output_gate": False, "scale": None}  # tests/blocks covers these
+    plain |= {"qk_norm_across_heads": False, "score_cap": None, "sink_logits": False}
     plain |= {"sink_tokens": 0, "global_kv_heads": 0}
-    rope = draw(st.none() | instances(RopeSpec, fraction=1.0).filter(keeps_lengths))
+    rope = draw(st.none() | instances(RopeSpec, fraction=1.0, interleaved=False).filter(keeps_lengths))
     block, norm = draw(block_specs("attention", rope=rope, **plain)), draw(instances(NormSpec, zero_centered=False))
     spec = stack(block, 3, norm=norm, head=head, **options)
     ext = {"blocks.ext": {"kind": "ext", "intermediate_size": 17}, "schedule.ffn": [{"use": "ext", "start": 1}]}

@@ -30,13 +30,17 @@ from blockloom.testing.tensors import assert_close
 _FFN = {"intermediate_size": 20, "bias": True}
 _MOE = _FFN | {"kind": "moe", "num_experts": 6, "top_k": 3}
 _MAMBA2 = {"kind": "mamba2", "num_heads": 8, "head_dim": 3, "state_size": 5, "bias": True}
+_BY_HEAD = {"qk_norm": True, "qk_norm_across_heads": True, "sink_logits": True}  # parameters that each head has
 _MIXERS = {
     "ssm": {"kind": "mamba", "state_size": 5, "dt_rank": 3, "inner_norms": True, "bias": True},
     "attn": {"kind": "attention", "num_heads": 12, "num_kv_heads": 4, "head_dim": 10, "rope": True, "bias": True},
     "gated": {"kind": "attention", "num_heads": 8, "num_kv_heads": 2, "output_gate": True, "qk_norm": True},
-    "one_key": {"kind": "attention", "num_heads": 4, "num_kv_heads": 1, "window": 3},
+    "one_key": {"kind": "attention", "num_heads": 4, "num_kv_heads": 1, "window": 3} | _BY_HEAD,
     "by_head": {"kind": "attention", "num_heads": 24, "num_kv_heads": 12, "head_dim": 2, "output_gate": True}
-    | {"window": 3, "sink_tokens": 1, "global_kv_heads": 4, "bias": True},
+    | {"window": 3, "sink_tokens": 1, "global_kv_heads": 4, "bias": True}
+    | _BY_HEAD,
+    "latents": {"kind": "mla", "num_heads": 4, "kv_rank": 15, "q_rank": 11, "head_dim": 5, "rope_dim": 2, "bias": True},
+    "channels": {"kind": "kda", "num_heads": 4, "head_dim": 7, "gate_rank": 3},
     "grouped": _MAMBA2 | {"num_groups": 2},
     "one_norm": _MAMBA2 | {"num_groups": 4, "grouped_norm": False},
     "delta": {"kind": "gated_delta", "num_heads": 8, "num_key_heads": 4, "head_dim": 7, "value_dim": 9},

@@ -54,8 +54,17 @@ def to_other_kv_heads(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) 
     return Conversion(_merge_kv_heads, f"{heads} merged into {new.kv_heads}", changes, calibrated=True)
 
 
-def _repeat_kv_heads(source: Attention, target: Attention, inputs: None) -> None:
+def _copy_with_key_norm(source: Attention, target: Attention) -> None:
+    """A norm across all key heads has weights for each. A new head gets the mean of those that its queries read."""
     copy_tensors(source, target)
+    if source.spec.qk_norm_across_heads and target.spec.qk_norm_across_heads:
+        old, new = (block.get_parameter("k_norm.weight") for block in (source, target))
+        by_query = repeat(old, "(g d) -> (g r) d", g=source.kv_heads, r=source.heads // source.kv_heads)
+        new.copy_(reduce(by_query, "(g r) d -> (g d)", "mean", g=target.kv_heads))
+
+
+def _repeat_kv_heads(source: Attention, target: Attention, inputs: None) -> None:
+    _copy_with_key_norm(source, target)
     rows = _qkv_rows(split_heads(source), target.kv_heads)
     target.qkv.weight.copy_(rows[:, :-1])
     if target.qkv.bias is not None:
@@ -72,7 +81,7 @@ def _merge_kv_heads(source: Attention, target: Attention, inputs: Tensor) -> Non
     moment = tokens.T @ tokens / len(tokens)
 
     def fit(heads: Heads, out: Tensor) -> float:
-        copy_tensors(source, target)
+        _copy_with_key_norm(source, target)
         assign_rows(target.qkv, _qkv_rows(heads, target.kv_heads), inputs)
         target.out.weight.copy_(out)
         return fit_output(target, target.out, inputs, expected)
@@ -116,11 +125,16 @@ def _align_keys(source: Attention, heads: Heads, groups: int, moment: Tensor) ->
     rope, size = source.spec.rope, source.head_size
     rotated = rope.rotated(size) if rope else 0
     parts = []
-    if rotated:
-        pairs = [torch.complex(*rows[:, :rotated].chunk(2, dim=1)) for rows in (heads.queries, heads.keys)]
+    if rope:
+        channels = "(pair part)" if rope.interleaved else "(part pair)"
+        halves = (
+            rearrange(rows[:, :rotated], f"h {channels} w -> part h pair w", part=2)
+            for rows in (heads.queries, heads.keys)
+        )
+        pairs = [torch.complex(*each) for each in halves]
         queries, keys = (rearrange(rows, "(g r) pair w -> pair g r 1 w", g=groups) for rows in pairs)
         merged = rearrange(_share_keys(queries, keys, moment), "qk pair g r 1 w -> qk (g r) pair w")
-        parts += [merged.real, merged.imag]
+        parts.append(rearrange([merged.real, merged.imag], f"part qk h pair w -> qk h {channels} w"))
     if rotated < size:
         plain = [rows[:, rotated:] for rows in (heads.queries, heads.keys)]
         queries, keys = (rearrange(rows, "(g r) d w -> g r d w", g=groups) for rows in plain)

@@ -67,6 +67,14 @@ def reorder_kv_heads(block: Attention, order: Sequence[int]) -> None:
     if qkv.scale is not None:  # an int8 weight has a scale for each row, so those of `out` stay as they are
         qkv.scale = qkv.scale[rows]
 
+    by_head = ["sink_logits"] if block.spec.sink_logits else []
+    if block.spec.qk_norm_across_heads:
+        by_head += ["q_norm.weight", "k_norm.weight"]
+    for name in by_head:
+        (path, _, attribute), old = name.rpartition("."), block.get_parameter(name)
+        index = reordered(torch.arange(len(old), device=old.device))
+        setattr(block.get_submodule(path), attribute, _selected(old, 0, index))
+
 
 def _selected(parameter: Tensor, axis: int, index: Tensor) -> nn.Parameter:
     """A new parameter, in the kind of memory that a model's weights are given."""

@@ -9,6 +9,7 @@ import math
 
 from ..attention_panels import (
     KEYS,
+    cap_scores,
     copy_keys,
     from_lanes,
     key_block,
@@ -18,7 +19,8 @@ from ..attention_panels import (
     query_start,
     to_lanes,
 )
-from ..simd import LOG2_E, Pointer, exp2, kernel, load, offset, scratch, share, splat, store, total
+from ..functions import from_bits
+from ..simd import LOG2_E, Pointer, exp2, if_less, kernel, load, offset, scratch, share, splat, store, total
 from ..target import LANES, PANEL, ROWS
 from ..tiles import outer_tile, strided_tile
 
@@ -36,6 +38,9 @@ def backward(
     kv_start: Pointer,
     bounded: int,
     sinks: int,
+    sink_logits: Pointer,
+    has_sink_logits: int,
+    cap_bits: int,
     out: Pointer,
     stats: Pointer,
     d_out: Pointer,
@@ -48,7 +53,8 @@ def backward(
     entries: int,
     d: int,
 ) -> None:
-    padded = (d + LANES - 1) // LANES * LANES
+    """The sink logits are not read: their share of each softmax is already in `stats`."""
+    padded, cap = (d + LANES - 1) // LANES * LANES, from_bits(cap_bits)
     q_rows, d_out_rows = scratch(PANEL * padded), scratch(PANEL * padded)
     q_lanes, d_out_lanes, v = scratch(padded * PANEL), scratch(padded * PANEL), scratch(KEYS * padded)
     d_q_lanes, k = scratch((padded + ROWS) * PANEL), scratch(KEYS * padded + ROWS)  # the last tile may pass `padded`
@@ -95,11 +101,16 @@ def backward(
             _scores(k, q_lanes, weights, count, vectors, d, padded)
             _scores(v, d_out_lanes, d_scores, count, vectors, d, padded)
             for lane in range(0, vectors * LANES, LANES):
+                cap_scores(offset(weights, lane), count, PANEL, cap)
                 mask_scores(offset(weights, lane), key, count, load(starts, lane), load(ends, lane), sinks)
                 top, factor, mean = load(row_max, lane), load(inverse_sum, lane), load(delta, lane)
                 for at in range(lane, count * PANEL, PANEL):
-                    weight = exp2(load(weights, at) - top) * factor
+                    score = load(weights, at)
+                    weight = exp2(score - top) * factor
                     store(weights, at, weight)
+                    if cap:  # the slope of the tanh; a hidden score lies far outside the cap
+                        slope = 1 - (score / cap) * (score / cap)
+                        weight *= if_less(slope, 0, 0, slope)
                     store(d_scores, at, weight * (load(d_scores, at) - mean) * (1 / LOG2_E))  # of scores in base 2
                 for j in range(count, (count + ROWS - 1) // ROWS * ROWS):  # the keys that only fill up a tile
                     store(weights, j * PANEL + lane, splat(0))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from blockloom.blocks.attention import rope_frequencies
+from blockloom.blocks.rope import rope_frequencies
 from blockloom.specs.families.gguf import GGUF_FAMILIES
 from blockloom.specs.families.layers import first
 from blockloom.specs.families.tensors import Part, TensorTable, gate_and_up, qkv
