@@ -59,10 +59,14 @@ def real_tokens(per_token: Tensor, counts: Tensor) -> Tensor:
     return torch.arange(per_token.shape[1], device=counts.device) < counts.unsqueeze(1)
 
 
+def entries_read(cache: Tensor, visible: Visible) -> int:
+    """How many of the first entries any token sees. Where shapes must be fixed, that is the whole cache."""
+    return cache.shape[2] if needs_fixed_shapes(cache) else min(cache.shape[2], int(visible.kv_end.max()))
+
+
 def visibility_mask(keys: Tensor, visible: Visible) -> Tensor:
-    """[B, 1, T, entries]. Where shapes must be fixed, it spans the whole cache."""
-    entries = keys.shape[2] if needs_fixed_shapes(keys) else int(visible.kv_end.max())
-    entry = torch.arange(entries, device=keys.device)
+    """[B, 1, T, entries]."""
+    entry = torch.arange(entries_read(keys, visible), device=keys.device)
     mask = entry < visible.kv_end[:, None, :, None]
     if visible.kv_start is None:
         return mask

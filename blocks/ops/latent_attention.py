@@ -17,7 +17,7 @@ from ..cpu import latent_attention_op as cpu
 from ..cpu.latent_attention_op import expanding_pays
 from ..opaque import as_rows
 from .attention import attention, bounds_agree
-from .attention_reference import Visible, filled_entries
+from .attention_reference import Visible, entries_read, filled_entries
 from .dispatch import fits_cpu_kernels, is_plain_training, needs_fixed_shapes, wants_reference
 
 
@@ -55,8 +55,7 @@ def _split(q: Tensor, latents: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 
 def expand_latents(q: Tensor, latents: Tensor, up: Tensor, visible: Visible) -> tuple[Tensor, Tensor]:
     """The keys [B, H, entries, n + r] and the values [B, H, entries, P], of at least the entries that `q` sees."""
-    entries = latents.shape[2] if needs_fixed_shapes(q) else int(visible.kv_end.max())
-    filled, (heads, _, rank) = filled_entries(latents, entries, visible).to(q.dtype), up.shape
+    filled, (heads, _, rank) = filled_entries(latents, entries_read(latents, visible), visible).to(q.dtype), up.shape
     keys, values = (torch.einsum("bsr,hdr->bhsd", filled[:, 0, :, :rank], part) for part in _split(q, latents, up))
     return torch.cat([keys, filled[..., rank:].expand(-1, heads, -1, -1).to(keys.dtype)], dim=-1), values
 
