@@ -17,9 +17,8 @@ from blockloom.specs.sharding.precision import int8_choices
 def _targets(model: Model, quantize: Quantize) -> Iterator[Linear]:
     choices = int8_choices(model.spec, quantize)
     parts: list[tuple[str, nn.Module]] = [("embedding", model.embedding), ("head", model.head)]
-    parts += [
-        (f"blocks.{p.name}", residual) for p, residual in zip(model.spec.placements, model.residuals, strict=True)
-    ]
+    branches = zip(model.spec.branches, model.branches, strict=True)
+    parts += [(f"blocks.{branch.name}", block) for branch, block in branches if branch.owns_weights]
     for name, part in parts:
         if choices[name]:
             yield from (m for m in part.modules() if isinstance(m, Linear) and not m.precise and m.scale is None)

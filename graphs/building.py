@@ -22,7 +22,6 @@ from .devices import (
     require_memories,
     resolve_device,
     resolve_dtype,
-    tensor_bytes,
 )
 from .model import Model
 
@@ -60,11 +59,10 @@ def allocate(model: Model, device: Device | Mapping[str, torch.device] | None) -
     """Give a skeleton memory. Every tensor is initialised, except those of the `Linear` layers."""
     fit_threads_to_cpu_quota()
     devices = device if isinstance(device, Mapping) else unit_devices(model, device)
-    placed = [(devices[unit], top) for unit, tops in model.units().items() for top in tops]
-    sizes = ((place, tensor_bytes(top)) for place, top in placed)
+    sizes = ((devices[unit], size) for unit, size in model.unit_bytes().items())
     require_memories(model.spec.name, sizes, "try a 16-bit dtype, int8 quantisation or a smaller spec")
-    for place, top in placed:
-        _materialize(top.modules(), place)
+    for unit, modules in model.owned_modules().items():
+        _materialize(modules, devices[unit])
     if model.is_divided:
         _reset_shards(model)
     else:

@@ -137,7 +137,7 @@ def as_head_mask(spec: ModelSpec, head_mask: object, device: torch.device) -> Te
     if head_mask is None:
         return None
     factors = as_tensor("head_mask", head_mask, device, (None,), (spec.num_layers, None))
-    heads = [placed.block.maskable_heads for placed in spec.placements if placed.block.maskable_heads]
+    heads = [branch.block.maskable_heads for branch in spec.branches if branch.block.maskable_heads]
     if not heads:
         raise InputError(f"{spec.name} takes no head_mask: it has no attention heads")
     for count in heads:

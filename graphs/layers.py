@@ -1,21 +1,21 @@
 """The parts that a model puts around its blocks."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from blockloom.blocks import ACTIVATIONS, Context, Embedding, Linear, Norm, State, build_block
+from blockloom.blocks import ACTIVATIONS, Block, Context, Embedding, Linear, Norm, State, build_block
+from blockloom.blocks.ops import upcast
+from blockloom.blocks.parallel import Parallel, run_scaled, scaled
 from blockloom.specs import BlockSpec, ModelSpec
+from blockloom.specs.parallel import ParallelSpec
 
 
 def _norm(spec: ModelSpec) -> Norm:
     norm = spec.norm
     return Norm(spec.hidden_size, norm.eps, centered=norm.type == "layer", zero_centered=norm.zero_centered)
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
 
 
 def position_table(spec: ModelSpec) -> Embedding | None:
@@ -35,14 +35,30 @@ class Vocabulary(Embedding):
 
 
 class Residual(nn.Module):
-    """One block with its norm and skip connection. With `adds_positions`, learned positions are added first."""
+    """One slot's block with its norms and skip connection. With `adds_positions`, learned positions are added first.
+
+    A sandwich has `norm` before the block and `post_norm` after it. Every other placement has only `norm`.
+    """
 
     def __init__(self, spec: ModelSpec, block: BlockSpec, adds_positions: bool) -> None:
         super().__init__()
-        self.placement, self.branch_scale = spec.norm.placement, spec.residual_scale
+        self.placement, self.branch_scale = spec.norm.placement_for(block), spec.residual_scale
         self.positions = position_table(spec) if adds_positions else None
         self.norm = _norm(spec)
-        self.block = build_block(block, spec.hidden_size, spec.norm.eps)
+        sizes = spec.hidden_size, spec.norm.eps
+        self.block = Parallel(block, *sizes) if isinstance(block, ParallelSpec) else build_block(block, *sizes)
+        self.post_norm = _norm(spec) if self.placement == "sandwich" else None
+        self.block_spec = block
+
+    @property
+    def branches(self) -> list[Block]:
+        """The block, or each of several in parallel."""
+        return cast(list[Block], list(self.block.branches)) if isinstance(self.block, Parallel) else [self.block]
+
+    @property
+    def norm_after(self) -> Norm | None:
+        """The norm of the block's output, before that is added to the residual stream."""
+        return self.norm if self.placement == "post_branch" else self.post_norm
 
     @property
     def device(self) -> torch.device:
@@ -51,11 +67,12 @@ class Residual(nn.Module):
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         if self.positions is not None:
             x = x + self.positions.lookup(context.positions, x.dtype)
-        if self.placement == "pre":
-            return x + scaled(self.block(self.norm(x), state, context), self.branch_scale)
-        if self.placement == "post_branch":
-            return x + scaled(self.norm(self.block(x, state, context)), self.branch_scale)
-        return self.norm(x + scaled(self.block(x, state, context), self.branch_scale))
+        y = self.norm(x) if self.placement in ("pre", "sandwich") else x
+        y = run_scaled(self.block, self.block_spec, y, state, context)
+        if self.norm_after is not None:
+            y = self.norm_after(y)
+        x = x + scaled(y, self.branch_scale)
+        return self.norm(x) if self.placement == "post" else x
 
 
 class Layer(nn.ModuleDict):
@@ -92,6 +109,7 @@ class Head(nn.Module):
         head, width = spec.head, spec.hidden_size
         outputs = head.num_labels or spec.vocab_size
         self.activation, self.logit_scale = head.projection or "", 1 / head.logit_divisor
+        self.softcap = head.logit_softcap
         self.norm = _norm(spec) if spec.norm.final else None
         self.projection = Linear(width, width, bias=True) if head.projection else None
         self.out = None if head.tied else Linear(width, outputs, precise=head.num_labels is not None)
@@ -109,4 +127,8 @@ class Head(nn.Module):
     def logits(self, hidden: Tensor, embedding: Vocabulary) -> Tensor:
         logits = embedding.scores(hidden) if self.out is None else self.out(hidden)
         logits = scaled(logits, self.logit_scale)
-        return logits if self.logit_bias is None else logits + self.logit_bias
+        if self.logit_bias is not None:
+            logits = logits + self.logit_bias
+        if self.softcap is None:
+            return logits
+        return (torch.tanh(upcast(logits) / self.softcap) * self.softcap).to(logits.dtype)

@@ -121,4 +121,4 @@ def _without_ids(settings: GenerationSettings, ids: set[int]) -> GenerationSetti
 
 
 def _ropes(spec: ModelSpec) -> set[object]:
-    return {getattr(placed.block, "rope", None) for placed in spec.placements} - {None}
+    return {getattr(spec.blocks[name], "rope", None) for name in spec.uses} - {None}

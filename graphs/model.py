@@ -10,6 +10,7 @@ from torch import Tensor
 from blockloom.blocks import Context, Record, Routing, State
 from blockloom.blocks.ops import activation_dtype
 from blockloom.blocks.ops.dispatch import checkpointed
+from blockloom.blocks.parallel import scaled
 from blockloom.blocks.torch_internals import assert_in_graph
 from blockloom.common.arguments import require_count
 from blockloom.common.errors import InputError
@@ -18,7 +19,7 @@ from blockloom.specs.kinds import RoutedSpec
 
 from . import inputs, losses
 from .cache import Cache
-from .layers import Layer, Residual, scaled
+from .layers import Layer, Residual
 from .layout import RightPadding, context_on, locate
 from .metadata import Metadata
 from .modules import ModelModules, assign_tensors
@@ -104,9 +105,11 @@ class Model(ModelModules, Metadata):
         assert self.spout is not None
         cache.lengths += 1
         shares = self.spout(spout.to(activation_dtype(self.dtype, self.device)))
-        for residual, share, state in zip(self.residuals, shares, cache.states, strict=True):
+        residuals = self.residuals
+        for branch, block, share in zip(self.spec.branches, self.branches, shares, strict=True):
             if share.shape[-1]:
-                residual.block.take_spout(self.to_device(share, residual.device), state)
+                state = branch.own_state(cache.states[branch.placement])
+                block.take_spout(self.to_device(share, residuals[branch.placement].device), state)
 
     def step(
         self,

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from blockloom.blocks import Linear
+from blockloom.blocks import Block, Linear
 from blockloom.blocks.ops import activation_dtype
 from blockloom.common.arguments import require_count
 from blockloom.specs import ModelSpec
@@ -16,6 +16,7 @@ from blockloom.specs.sharding.plan import cache_bytes, units
 from .cache import Cache
 from .devices import require_memories
 from .layers import Head, Layer, Residual, Spout, Vocabulary, position_table
+from .tying import tie_weights
 
 
 class ModelModules(nn.Module):
@@ -26,7 +27,7 @@ class ModelModules(nn.Module):
         self.spec, self.shard = spec, WHOLE
         self.embedding = Vocabulary(spec.vocab_size, spec.hidden_size)
         self.positions = position_table(spec)
-        shares = [placed.block.spout_size(spec.hidden_size) for placed in spec.placements]
+        shares = [branch.block.spout_size(spec.hidden_size) for branch in spec.branches]
         self.spout = Spout(spec.spout.size, spec.spout.depth, shares) if spec.spout else None
         layers = [Layer() for _ in spec.layers]
         extra_positions = spec.extra_positions_layer
@@ -36,6 +37,8 @@ class ModelModules(nn.Module):
             layer[placed.slot] = Residual(spec, placed.block, adds_positions)
         self.layers = nn.ModuleList(layers)
         self.head = Head(spec)
+        if spec.shares_weights:
+            tie_weights(self, spec, self.residuals)
 
     def expect_scales(self, names: Container[str]) -> None:
         """In a skeleton, switch each linear layer to int8 if `names` includes its `scale` tensor."""
@@ -45,6 +48,11 @@ class ModelModules(nn.Module):
     def residuals(self) -> list[Residual]:
         """The module of each of `spec.placements`, in the same order."""
         return [cast(Residual, residual) for layer in self.layers for residual in layer.children()]
+
+    @property
+    def branches(self) -> list[Block]:
+        """The module of each of `spec.branches`, in the same order. Layers that share weights have the same one."""
+        return [block for residual in self.residuals for block in residual.branches]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,6 +84,22 @@ class ModelModules(nn.Module):
         if self.spec.head.tied:
             first += groups.pop()
         return dict(zip(units(self.spec), groups, strict=True))
+
+    def owned_modules(self) -> dict[str, list[nn.Module]]:
+        """Every module within each unit. One that several layers share is listed in the first."""
+        seen: set[nn.Module] = set()
+        owned = {}
+        for unit, tops in self.units().items():
+            owned[unit] = [module for top in tops for module in top.modules() if module not in seen]
+            seen.update(owned[unit])
+        return owned
+
+    def unit_bytes(self) -> dict[str, int]:
+        """The size of each unit's own tensors."""
+        return {
+            unit: sum(t.nbytes for module in modules for t in (*module.parameters(False), *module.buffers(False)))
+            for unit, modules in self.owned_modules().items()
+        }
 
     def to_device(self, x: Tensor, device: torch.device) -> Tensor:
         """Activations on `device`, in the dtype that they have there."""

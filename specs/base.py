@@ -6,16 +6,19 @@ from pydantic import BaseModel, ConfigDict, Field
 
 MAX_LAYERS = 4096
 MAX_BLOCKS = 2 * MAX_LAYERS
+MAX_PARALLEL = 8
 MAX_SIZE = 2**26
 
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_SIZE)]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_SIZE)]
+LayerIndex = Annotated[int, Field(strict=True, ge=-MAX_SIZE, le=MAX_SIZE)]  # -1 is the last layer
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 Rate = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Text = Annotated[str, Field(max_length=MAX_SIZE)]  # with a bound, pydantic also refuses lone surrogates
 Flag = Annotated[bool, Field(strict=True)]
 Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "tanh"]
+NormPlacement = Literal["pre", "post_branch", "post", "sandwich"]
 DtypeName = Literal["float64", "float32", "bfloat16", "float16"]
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8}

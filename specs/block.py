@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import EntryPoints, entry_points
-from typing import ClassVar, Literal, TypeVar
+from inspect import get_annotations
+from typing import ClassVar, Literal, Self, TypeVar
 
-from .base import Frozen
+from .base import Frozen, NormPlacement, Positive, Size, omitted_at
 from .problems import Problem, conflict, conflicts_error, refuse, shown, suggest
 
 Slot = Literal["mixer", "ffn"]
@@ -49,6 +50,18 @@ class BlockSpec(Frozen):
     quantize_by_default: ClassVar[bool] = True
 
     kind: str
+    norm_placement: NormPlacement | None = omitted_at(None)
+    """Where this block's norms stand, in place of the model's `norm.placement`."""
+    input_scale: Positive = omitted_at(1.0)
+    """Multiplies the block's input, after any norm."""
+    output_scale: Positive = omitted_at(1.0)
+    """Multiplies the block's output, before any norm."""
+    weight_sets: Size | None = omitted_at(None)
+    """The layers that use the block share this many sets of weights, taking them in turn. Unset, each has its own."""
+
+    def bare(self) -> Self:
+        """The block with the `COMMON_FIELDS` at their defaults."""
+        return self.model_copy(update={name: BlockSpec.model_fields[name].default for name in COMMON_FIELDS})
 
     def check(self, width: int) -> None:
         """Raise ValueError if the block has no meaning at this width."""
@@ -101,6 +114,9 @@ class BlockSpec(Frozen):
         return False
 
 
+COMMON_FIELDS = ("norm_placement", "input_scale", "output_scale", "weight_sets")
+"""Every kind has these. The layer around a block applies them, so a block's module never reads them."""
+
 BLOCK_SPECS: dict[str, type[BlockSpec]] = {}
 
 _S = TypeVar("_S", bound=type[BlockSpec])
@@ -110,6 +126,9 @@ def register_spec(cls: _S) -> _S:
     """Register a block spec under the default value of its `kind` field, so that specs can use that kind."""
     spec: type[BlockSpec] = cls
     kind = spec.model_fields["kind"].default
+    own_fields = {name for base in spec.__mro__ if base is not BlockSpec for name in get_annotations(base)}
+    if taken := own_fields.intersection(COMMON_FIELDS):
+        raise ValueError(f"every block has the field {min(taken)}, which its layer applies: rename that of {kind!r}")
     if BLOCK_SPECS.setdefault(kind, cls) is not cls:
         raise ValueError(f"the block kind {kind!r} is already registered")
     return cls

@@ -16,6 +16,7 @@ class Cost:
     """What a model costs. The sizes of the cache and the state are for the whole batch."""
 
     parameters: int
+    """Weights that several layers share count once."""
     active_parameters: int
     """All parameters but the experts that a token doesn't visit."""
     weight_bytes: int
@@ -59,11 +60,15 @@ def estimate(spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: o
     require_count("batch_size", batch_size)
     weights, width, head = dtype_name(dtype), spec.hidden_size, spec.head
     blocks = [(spec.blocks[name], count) for name, count in spec.uses.items()]
+    weight_sets = [(block, min(count, block.weight_sets or count)) for block, count in blocks]
 
     position_tables = 1 if spec.extra_positions_layer is None else 2
     tables = (spec.vocab_size + position_tables * (spec.learned_positions or 0)) * width
-    norm_count = sum(spec.uses.values()) + (1 if spec.norm.final else 0)
-    norms = norm_count * spec.norm.parameters(width)
+    norms = norms_applied = spec.norm.parameters(width) if spec.norm.final else 0
+    for placed in spec.placements:
+        size = spec.norm.parameters_around(placed.block, width)
+        norms_applied += size
+        norms += size if placed.owns_norms else 0
     projection = linear_size(width, width, bias=True) if head.projection else 0
     scores = linear_size(width, head.num_labels or spec.vocab_size)
     shared = tables + norms + projection + (0 if head.tied else scores)
@@ -77,14 +82,14 @@ def estimate(spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: o
         kv_cache_bytes += count * batch_size * growing
         fixed_bytes += count * batch_size * fixed
 
-    parameters = shared + sum(count * block.parameters(width) for block, count in blocks)
-    surplus = sum(count * float32_surplus(block, width, weights) for block, count in blocks)
+    parameters = shared + sum(count * block.parameters(width) for block, count in weight_sets)
+    surplus = sum(count * float32_surplus(block, width, weights) for block, count in weight_sets)
     flops = sum(count * block.flops(width, context) for block, count in blocks)
     return Cost(
         parameters=parameters,
-        active_parameters=shared + sum(count * block.active_parameters(width) for block, count in blocks),
+        active_parameters=shared + sum(count * block.active_parameters(width) for block, count in weight_sets),
         weight_bytes=parameters * DTYPE_BYTES[weights] + surplus,
         kv_cache_bytes=kv_cache_bytes,
         state_bytes=fixed_bytes,
-        flops_per_token=2 * (norms + projection + scores) + flops,
+        flops_per_token=2 * (norms_applied + projection + scores) + flops,
     )

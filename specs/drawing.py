@@ -50,7 +50,7 @@ def draw(specs: Sequence[Drawable], titles: Sequence[str] = ()) -> str:
         colours = _colours(spec)
         for start in range(0, spec.num_layers, _LAYERS_PER_BAND):
             layers = range(start, min(start + _LAYERS_PER_BAND, spec.num_layers))
-            here = {name for index in layers for name in (spec.layers[index].mixer_name, spec.layers[index].ffn_name)}
+            here = {name for index in layers for name in spec.layers[index].names}
             rows = {name: colour for name, colour in colours.items() if name in here}
             parts += _band(spec, layers, rows, left, y, pitch)
             y += (len(rows) + 1) * _ROW + 6
@@ -72,7 +72,7 @@ def _band(spec: Drawable, layers: range, rows: dict[str, str], left: int, top: i
         dashes = f'stroke="{_EMPTY}" stroke-width="{_ROW - 2}" stroke-dasharray="{pitch - 2} 2"'
         yield f'<path d="M{left} {y + _ROW // 2 - 1}h{len(layers) * pitch}" {dashes}/>'
         for column, index in enumerate(layers):
-            if name in (spec.layers[index].mixer_name, spec.layers[index].ffn_name):
+            if name in spec.layers[index].names:
                 cell = f'x="{left + column * pitch}" y="{y}" width="{pitch - 2}" height="{_ROW - 2}" fill="{colour}"'
                 yield f"<rect {cell}><title>layer {index}: {escape(label)}</title></rect>"
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
@@ -13,17 +14,19 @@ from blockloom.common.errors import SpecError
 from . import kinds  # importing them registers them
 from .base import MAX_BLOCKS, MAX_LAYERS, Flag, Frozen, FrozenDict, Positive, Size, Text
 from .block import SLOTS as SLOTS
-from .block import BlockSpec, parse_block
+from .block import BlockSpec, Slot, parse_block
 from .drawing import draw
 from .explaining import describe as describe
 from .explaining import explain
+from .layers import Branch as Branch
 from .layers import LayerSpec as LayerSpec
 from .layers import Placement as Placement
+from .layers import place
 from .limits import MAX_DEPTH
 from .options import HeadSpec, NormSpec, SpoutSpec
 from .problems import Conflicts, FieldPath, Problem, clip, listed, printable, refuse, report, shown, suggest
 from .salvage import hidden_conflicts
-from .schedule import Schedule, resolve
+from .schedule import Names, Rule, Schedule, resolve
 
 _Block = Annotated[SerializeAsAny[BlockSpec], BeforeValidator(parse_block)]
 
@@ -51,7 +54,7 @@ class ModelSpec(Frozen):
     blocks: Annotated[
         dict[Text, _Block], BeforeValidator(_not_too_many), AfterValidator(lambda blocks: FrozenDict(blocks))
     ]
-    """Blocks by name, each with a `kind`. Every layer that uses one has its own weights."""
+    """Blocks by name, each with a `kind`. A layer has its own weights, unless the block has `weight_sets`."""
     schedule: Schedule
     """Where the blocks stand."""
     norm: NormSpec = NormSpec()
@@ -72,32 +75,35 @@ class ModelSpec(Frozen):
     """The standard deviation of the initial weights."""
 
     @cached_property
-    def _names(self) -> tuple[list[str | None], list[str | None]]:
+    def _names(self) -> tuple[list[Names], list[Names]]:
         return resolve(self.schedule.mixer, self.num_layers), resolve(self.schedule.ffn, self.num_layers)
 
     @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
         """The resolved schedule."""
         pairs = list(zip(*self._names, strict=True))
-        block: dict[str | None, BlockSpec | None] = {None: None} | dict(self.blocks)
-        distinct = {(m, f): LayerSpec(block[m], block[f], m, f) for m, f in set(pairs)}
+        distinct = {pair: LayerSpec.of(self.blocks, *pair) for pair in set(pairs)}
         return tuple(map(distinct.__getitem__, pairs))
 
     @cached_property
     def uses(self) -> Mapping[str, int]:
         """How many layers hold each block that any does: the mixers first, each slot's in order of appearance."""
         mixers, ffns = self._names
-        return FrozenDict({name: count for name, count in Counter(mixers + ffns).items() if name is not None})
+        return FrozenDict(Counter(chain.from_iterable(mixers + ffns)))
 
     @cached_property
     def placements(self) -> tuple[Placement, ...]:
-        """Every block of the model, in the order that they run."""
-        return tuple(
-            Placement(index, slot, name, self.blocks[name])
-            for index, layer in enumerate(self.layers)
-            for slot, name in zip(SLOTS, (layer.mixer_name, layer.ffn_name), strict=True)
-            if name is not None
-        )
+        """Every slot that holds a block, in the order that they run."""
+        return tuple(place(self.layers, self.blocks))
+
+    @cached_property
+    def branches(self) -> tuple[Branch, ...]:
+        """Every named block of every layer, in the order that they run: one for each placement, or several."""
+        return tuple(branch for placed in self.placements for branch in placed.branches)
+
+    @cached_property
+    def shares_weights(self) -> bool:
+        return any((self.blocks[name].weight_sets or count) < count for name, count in self.uses.items())
 
     @property
     def has_experts(self) -> bool:
@@ -109,7 +115,7 @@ class ModelSpec(Frozen):
         if self.learned_positions is None:
             return None
         adding = [name for name in self.uses if self.blocks[name].adds_positions]
-        return min((names.index(name) for names in self._names for name in adding if name in names), default=None)
+        return next((branch.layer for branch in self.branches if branch.name in adding), None) if adding else None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -124,8 +130,8 @@ class ModelSpec(Frozen):
                 blocks_are_valid = False
                 yield problem
         schedule: tuple[FieldPath, ...] = ("schedule",), ("num_layers",)
-        if (None, None) in zip(*self._names, strict=True):
-            empty = [index for index, pair in enumerate(zip(*self._names, strict=True)) if pair == (None, None)]
+        if ((), ()) in zip(*self._names, strict=True):
+            empty = [index for index, pair in enumerate(zip(*self._names, strict=True)) if pair == ((), ())]
             message = f"no rule puts a block in layer {empty[0]} ({len(empty)} of {self.num_layers} are empty)"
             yield Problem(("schedule",), message, "start a list with a rule for all layers, `{use: NAME}`", schedule)
         if not blocks_are_valid:
@@ -154,18 +160,28 @@ class ModelSpec(Frozen):
     def _name_conflicts(self) -> Iterator[Problem]:
         for slot in SLOTS:
             for number, rule in enumerate(getattr(self.schedule, slot)):
-                for name in dict.fromkeys(rule.names):
-                    block = self.blocks.get(name)
-                    if name is None or (block and block.slot == slot):
-                        continue
-                    at: FieldPath = ("schedule", slot, number)
-                    involves = (*at, "pattern" if rule.pattern else "use"), ("blocks", name, "kind")
-                    if block:
-                        message = f"{shown(name)} is of kind {block.kind}, which belongs under schedule.{block.slot}"
-                        yield Problem(at, message, "move the rule there", involves)
-                    else:
-                        fix = suggest(name, self.blocks) or f"the blocks are: {listed(self.blocks)}"
-                        yield Problem(at, f"no block is named {shown(name)}", fix, involves)
+                yield from self._rule_conflicts(rule, slot, ("schedule", slot, number))
+
+    def _rule_conflicts(self, rule: Rule, slot: Slot, at: FieldPath) -> Iterator[Problem]:
+        field: FieldPath = (*at, "pattern" if rule.pattern else "use")
+        for name in rule.names:
+            if name not in self.blocks:
+                fix = suggest(name, self.blocks) or f"the blocks are: {listed(self.blocks)}"
+                yield Problem(at, f"no block is named {shown(name)}", fix, (field, ("blocks", name, "kind")))
+        for names in dict.fromkeys(rule.entries):
+            if not names or not all(name in self.blocks for name in names):
+                continue
+            # A feed-forward block may run beside a mixer, in the mixer's slot.
+            name = next((name for name in names if self.blocks[name].slot == "mixer"), names[0])
+            if (block := self.blocks[name]).slot != slot:
+                message = f"{shown(name)} is of kind {block.kind}, which belongs under schedule.{block.slot}"
+                yield Problem(at, message, "move the rule there", (field, ("blocks", name, "kind")))
+            first = self.blocks[names[0]]
+            for name in names[1:]:
+                if (own := self.blocks[name].norm_placement) and own != first.norm_placement:
+                    message = f"blocks in parallel share the norms of the first, so {shown(name)} cannot have its own"
+                    fix = f"set norm_placement: {own} in {shown(names[0])}, or remove it from {shown(name)}"
+                    yield Problem(at, message, fix, (field, ("blocks", name), ("blocks", names[0])))
 
     def _repr_svg_(self) -> str:
         """Notebooks show the schedule."""

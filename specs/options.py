@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .base import Activation, Flag, Frozen, Index, Positive, Size, Text
+from .base import Activation, Flag, Frozen, Index, NormPlacement, Positive, Size, Text, omitted_at
+from .block import BlockSpec
 from .problems import Problem, conflict, refuse
 
 
@@ -14,8 +15,8 @@ class NormSpec(Frozen):
 
     type: Literal["rms", "layer"] = "rms"
     """RMSNorm, or LayerNorm with a bias."""
-    placement: Literal["pre", "post_branch", "post"] = "pre"
-    """`pre` is `x + f(norm(x))`, `post_branch` is `x + norm(f(x))`, and `post` is `norm(x + f(x))`."""
+    placement: NormPlacement = "pre"
+    """`pre`: `x + f(norm(x))`. `post_branch`: `x + norm(f(x))`. `post`: `norm(x + f(x))`. `sandwich`: the first two."""
     eps: Positive = 1e-6
     """Added to the variance, in the blocks' own norms too."""
     final: Flag = True
@@ -25,6 +26,13 @@ class NormSpec(Frozen):
 
     def parameters(self, width: int) -> int:
         return width * (2 if self.type == "layer" else 1)
+
+    def placement_for(self, block: BlockSpec) -> NormPlacement:
+        return block.norm_placement or self.placement
+
+    def parameters_around(self, block: BlockSpec, width: int) -> int:
+        """The parameters of the one or two norms that go with a block."""
+        return self.parameters(width) * (2 if self.placement_for(block) == "sandwich" else 1)
 
 
 class SpoutSpec(Frozen):
@@ -47,6 +55,8 @@ class HeadSpec(Frozen):
     """Add a stored, untrained bias to the logits."""
     logit_divisor: Positive = 1.0
     """Divides the logits, before that bias."""
+    logit_softcap: Positive | None = omitted_at(None)
+    """Keep the final logits within plus and minus this cap, as `cap * tanh(logits / cap)`."""
     num_labels: Size | None = None
     """Classify each row, by its last token, in place of predicting tokens. A classifier cannot be tied."""
     problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None

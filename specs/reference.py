@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from . import kinds
 from .base import MAX_SIZE
-from .block import BLOCK_SPECS
+from .block import BLOCK_SPECS, COMMON_FIELDS, BlockSpec
 from .schema import Schema, full_schema
 
 _INTRODUCTION = f"""\
@@ -16,9 +16,11 @@ _INTRODUCTION = f"""\
 
 Every field of a [spec](specs.md), as `blockloom schema` describes it. [Blocks](blocks.md) says what each kind computes.
 A size is a whole number from 1, and an index one from 0, to {MAX_SIZE:,}.
+A layer is an index, or a negative number that counts from the end: -1 is the last.
 """
 _SECTIONS = {"Schedule": "schedule", "Rule": "rule", "NormSpec": "norm", "HeadSpec": "head", "SpoutSpec": "spout"}
 _INSIDE_BLOCKS = {"RopeSpec": "rope", "RopeScaling": "scaling", "ProjectionScales": "projection_scales"}
+_EVERY_BLOCK = "A block of any kind can have these fields. [Wiring layers](wiring.md) shows them in use."
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _TYPES = {"string": "text", "boolean": "flag", "integer": "whole number", "object": "mapping"}
 
@@ -30,7 +32,11 @@ def reference() -> str:
     titles = _SECTIONS | dict(mixers_first) | _INSIDE_BLOCKS
     lines = [_INTRODUCTION, *_section("Top level", schema, titles)]
     for name in sorted(schema["$defs"], key=list(titles).index):
-        lines += _section(f"`{titles[name]}`", schema["$defs"][name], titles)
+        definition = schema["$defs"][name]
+        if name == mixers_first[0][0]:
+            lines += _section("Every block", BlockSpec.model_json_schema() | {"description": _EVERY_BLOCK}, titles)
+        own = {key: field for key, field in definition["properties"].items() if key not in COMMON_FIELDS}
+        lines += _section(f"`{titles[name]}`", definition | {"properties": own}, titles)
     return "\n".join(lines)
 
 
@@ -56,9 +62,10 @@ def _type(field: Schema, titles: dict[str, str]) -> str:
     if "enum" in field or "const" in field:
         return ", ".join(f"`{value}`" for value in field.get("enum") or [field["const"]])
     if field["type"] == "array":
-        return f"list of {_type(field['items'], titles)}"
+        entry = _type(field["items"], titles)
+        return f"list of ({entry})" if " or " in entry else f"list of {entry}"
     if field.get("maximum") == MAX_SIZE:
-        return "index" if "minimum" in field else "size"
+        return "size" if "minimum" not in field else "index" if field["minimum"] == 0 else "layer"
     bounds = ", ".join(f"{sign} {field[key]:g}" for key, sign in _BOUNDS.items() if key in field)
     return f"{_TYPES.get(field['type'], field['type'])} {bounds}".rstrip()
 

@@ -61,8 +61,10 @@ def _notes(spec: ModelSpec) -> Iterator[Problem]:
                 yield Problem(path, "the rule takes no layer", fix)
             elif later.issuperset(taken):
                 yield Problem(path, "the rule takes no layer, since later rules win them all", "move it down the list")
-            elif beyond := [index for index in rule.layers or () if index >= spec.num_layers]:
+            elif beyond := [index for index in rule.layers or () if not -spec.num_layers <= index < spec.num_layers]:
                 fix = f"layers count from 0, so the last is {spec.num_layers - 1}"
+                if beyond[0] < 0:
+                    fix = f"counted from the end, the first layer is {-spec.num_layers}"
                 yield Problem((*path, "layers"), f"there is no layer {beyond[0]}", fix)
             if len(later) < spec.num_layers:
                 later.update(taken)
@@ -70,3 +72,6 @@ def _notes(spec: ModelSpec) -> Iterator[Problem]:
         if name not in spec.uses:
             fix = f"remove it, or give it a layer under schedule.{block.slot}"
             yield Problem(("blocks", name), "the block is never used", fix)
+        elif block.weight_sets and block.weight_sets >= spec.uses[name]:
+            message = f"no layers share weights, since only {spec.uses[name]} use the block"
+            yield Problem(("blocks", name, "weight_sets"), message, "lower it, or remove it")

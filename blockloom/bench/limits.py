@@ -68,11 +68,12 @@ def decode_bytes(model: Model, rows: int, context: int) -> float:
     total: float = tensor_bytes(model.head)
     if spec.head.tied:
         total += tensor_bytes(model.embedding)
-    for placed, residual in zip(spec.placements, model.residuals, strict=True):
-        total += tensor_bytes(residual.norm) + tensor_bytes(residual.block)
-        for stack in (m for m in residual.modules() if isinstance(m, Linear) and m.weight.ndim == 3):
+    total += sum(tensor_bytes(norm) for each in model.residuals for norm in (each.norm, each.post_norm) if norm)
+    for branch, block in zip(spec.branches, model.branches, strict=True):  # shared weights are read at each use
+        total += tensor_bytes(block)
+        for stack in (m for m in block.modules() if isinstance(m, Linear) and m.weight.ndim == 3):
             num_experts = len(stack.weight) * shard.expert_parallel
-            chance = getattr(placed.block, "experts_per_token", 1) / num_experts  # that a token picks a given expert
+            chance = getattr(branch.block, "experts_per_token", 1) / num_experts  # that a token picks a given expert
             unused_share = (1 - chance) ** rows
             total -= unused_share * tensor_bytes(stack)
     return total + cache_bytes(spec, shard, spec.placements, context, rows, model.dtype)

@@ -115,7 +115,7 @@ def _print_costs(
     ]
     several = len(specs) > 1
     if several:
-        counts = [Counter(placed.block.kind for placed in spec.placements) for spec in specs]
+        counts = [Counter(branch.block.kind for branch in spec.branches) for spec in specs]
         kinds = dict.fromkeys(spec.blocks[name].kind for spec in specs for name in spec.uses)
         rows = [(kind, *(str(count[kind] or "-") for count in counts), "layers") for kind in kinds] + rows
     print_table(rows, ("", *titles, "") if several else (), right=range(1, len(specs) + 1))
@@ -127,7 +127,7 @@ def _print_schedule(spec: ModelSpec) -> None:
         layers = spec.layers[start : start + _LAYERS_PER_LINE]
         rows = []
         for name in spec.uses:
-            marks = "".join("#" if name in (layer.mixer_name, layer.ffn_name) else "." for layer in layers)
+            marks = "".join("#" if name in layer.names else "." for layer in layers)
             if "#" in marks:
                 block, grouped = spec.blocks[name], " ".join(marks[at : at + 8] for at in range(0, len(marks), 8))
                 rows.append((name, block.kind, grouped, f"{block.parameters(spec.hidden_size):,}"))

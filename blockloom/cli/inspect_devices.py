@@ -8,7 +8,14 @@ from typer import Option
 from blockloom.common.arguments import require_count
 from blockloom.specs import ModelSpec
 from blockloom.specs.sharding import Shard
-from blockloom.specs.sharding.plan import DeviceUsage, balance, device_usage, parse_bytes, weight_bytes
+from blockloom.specs.sharding.plan import (
+    DeviceUsage,
+    balance,
+    device_map_problem,
+    device_usage,
+    parse_bytes,
+    weight_bytes,
+)
 from blockloom.specs.sharding.precision import Quantize
 from blockloom.specs.sharding.shard import MAX_RANKS
 
@@ -47,7 +54,10 @@ def device_report(
             layouts.append(_layout(options, [held(shard, weight_bytes(spec, shard, dtype, quantize))] * devices))
     if devices > 1:
         spread = balance(weight_bytes(spec, Shard(), dtype, quantize), [1] * devices)
-        layouts.append(_layout("--device-map auto", [held(Shard(), weights) for weights in spread]))
+        if problem := device_map_problem(spec, {unit: index for index, own in enumerate(spread) for unit in own}):
+            refused.append({"options": "--device-map auto", "problem": problem})
+        else:
+            layouts.append(_layout("--device-map auto", [held(Shard(), weights) for weights in spread]))
     return {"devices": devices, "device_memory": memory, "layouts": layouts, "refused": refused}
 
 

@@ -16,7 +16,7 @@ from .tensors import copy_norm, copy_tensors
 # The fields that change the arithmetic even where every tensor is kept.
 _ARITHMETIC: dict[str, Any] = {
     "norm": {"type", "placement", "eps", "final"},
-    "head": {"projection", "logit_divisor", "num_labels", "pad_token_id"},
+    "head": {"projection", "logit_divisor", "logit_softcap", "num_labels", "pad_token_id"},
     "embedding_scale": True,
     "residual_scale": True,
 }
@@ -70,9 +70,10 @@ def _fill_positions(name: str, old: Embedding | None, new: Embedding | None, rep
 
 def _extra_positions(model: Model) -> tuple[int, Embedding | None]:
     """The second position table, if there is one, after the index of the block that it stands before."""
-    for index, residual in enumerate(model.residuals):
-        if residual.positions is not None:
-            return index, residual.positions
+    residuals = model.residuals
+    for index, branch in enumerate(model.spec.branches):
+        if (positions := residuals[branch.placement].positions) is not None:
+            return index, positions
     return 0, None
 
 
@@ -83,7 +84,7 @@ def _fill_extra_positions(source: Model, model: Model, pairs: Pairs, report: Gro
     if old is None or new is None:
         return
     moved = any((origin < before) != (index < after) for index, origin in pairs.items())
-    if moved or (model.spec.norm.placement == "post" and after not in pairs):
+    if moved or (model.residuals[model.spec.branches[after].placement].placement == "post" and after not in pairs):
         report.change("the second position table moves with the first ext layer; set `positions: false` on a new one")
 
 
@@ -98,7 +99,7 @@ def _fill_spout(source: Model, model: Model, pairs: Pairs, report: GrowthReport)
             if new_shares[index].shape == old_shares[origin].shape:
                 new_shares[index].copy_(old_shares[origin])
             else:
-                report.change(f"blocks.{model.spec.placements[index].name}: its share of the spout has another size")
+                report.change(f"blocks.{model.spec.branches[index].name}: its share of the spout has another size")
         report.parts.append(Part("kept", "spout"))
 
 

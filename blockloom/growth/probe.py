@@ -22,7 +22,7 @@ def tokens_before_change(source: ModelSpec, spec: ModelSpec, pairs: Pairs) -> in
     longest_row = min(each.learned_positions or math.inf for each in (source, spec))
     found = [0]
     for index, origin in pairs.items():
-        before, after = source.placements[origin].block, spec.placements[index].block
+        before, after = source.branches[origin].block, spec.branches[index].block
         old, new = _limits(before, source.hidden_size), _limits(after, spec.hidden_size)
         has_changed = old != new or visibility(before) != visibility(after)
         if has_changed and (first := min(old | new, default=0)) < longest_row:

@@ -60,6 +60,7 @@ def copy_block(source: Block, target: Block, inputs: Tensor | None) -> None:
 
 def find_conversion(old: BlockSpec, new: BlockSpec, model: ModelSpec) -> Conversion | None:
     """The conversion for two blocks, chosen from their specs alone. None if the old weights are of no use."""
+    old, new = old.bare(), new.bare()  # the other fields are the layer's to apply
     if old == new:
         return Conversion(copy_block)
     for rule in reversed(_RULES.get((old.kind, new.kind), [])):

@@ -5,19 +5,18 @@ from functools import cache
 from itertools import pairwise
 
 from blockloom.common.errors import InputError, SpecError
-from blockloom.specs import BlockSpec, ModelSpec, load_spec
+from blockloom.specs import ModelSpec, load_spec
 from blockloom.specs.block import known_kinds, spec_class
 from blockloom.specs.kinds.feed_forward import FeedForwardSpec
 from blockloom.specs.loading import SpecSource
 from blockloom.specs.model import SLOTS, LayerSpec
 
-from .registry import find_conversion
+from .pairing import layer_pairing
 
 Origins = list[int | None]
 """For each layer of the grown model, its layer in the source, or None if it is new."""
 
 _WHOLE_SPEC = {name for name, field in ModelSpec.model_fields.items() if field.is_required()}
-_RENAMED_PENALTY = 2**-14  # so small that names only break ties
 
 
 def plan(
@@ -64,8 +63,9 @@ def _appended(spec: ModelSpec, wanted: str, count: int) -> ModelSpec:
         known = ", ".join(dict.fromkeys([*spec.blocks, *known_kinds()]))
         raise InputError(f"append: {wanted!r} is neither a block nor a kind; those are: {known}")
     for slot in SLOTS:
-        use = name if slot == kind.slot else getattr(spec.layers[-1], f"{slot}_name")
-        data["schedule"][slot].append({"use": use, "start": spec.num_layers})
+        use = name if slot == kind.slot else spec.layers[-1].names_in(slot) or None
+        rules = [rule.counted_from_start(spec.num_layers) for rule in getattr(spec.schedule, slot)]  # or -1 would move
+        data["schedule"][slot] = [*(rule.model_dump() for rule in rules), {"use": use, "start": spec.num_layers}]
     return load_spec(data | {"num_layers": spec.num_layers + count})
 
 
@@ -74,12 +74,12 @@ def _checked(layers: Sequence[int | None], source: ModelSpec, spec: ModelSpec) -
         raise InputError(
             f"layers must list one entry for each of the {spec.num_layers} layers, not counting any appended"
         )
-    used = [layer for layer in layers if layer is not None]
-    if any(type(layer) is not int or not 0 <= layer < source.num_layers for layer in used):
-        raise InputError(f"layers: each entry is a layer of the source, from 0 to {source.num_layers - 1}, or new")
-    if any(first >= second for first, second in pairwise(used)):
+    count, used = source.num_layers, [layer for layer in layers if layer is not None]
+    if any(type(layer) is not int or not -count <= layer < count for layer in used):
+        raise InputError(f"layers: each entry is a layer of the source, from 0 to {count - 1}, or new")
+    if any(first % count >= second % count for first, second in pairwise(used)):
         raise InputError("layers: the source's layers must stay in order, each at most once")
-    return list(layers)
+    return [None if layer is None else layer % count for layer in layers]
 
 
 def _align(source: ModelSpec, spec: ModelSpec) -> Origins:
@@ -88,18 +88,11 @@ def _align(source: ModelSpec, spec: ModelSpec) -> Origins:
     Among equal pairings, the layers that are left over come last.
     """
 
-    @cache
-    def block_score(old: BlockSpec | None, new: BlockSpec | None, renamed: bool) -> float:
-        if old is None or new is None or (conversion := find_conversion(old, new, source)) is None:
-            return 0
-        if conversion.changes:
-            return 0.25 if conversion.calibrated else 0.5
-        return 1 - _RENAMED_PENALTY if renamed and old == new else 1
+    pair_blocks = layer_pairing(source, spec)
 
     @cache
     def layer_score(old: LayerSpec, new: LayerSpec) -> float:
-        mixer = block_score(old.mixer, new.mixer, old.mixer_name != new.mixer_name)
-        return mixer + block_score(old.ffn, new.ffn, old.ffn_name != new.ffn_name)
+        return sum(kept for _, kept in pair_blocks(old, new).values())
 
     paired, spare = min(spec.num_layers, source.num_layers), abs(spec.num_layers - source.num_layers)
 

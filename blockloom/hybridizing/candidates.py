@@ -10,11 +10,12 @@ from pydantic import ValidationError
 
 from blockloom.common.errors import InputError, SpecError
 from blockloom.specs import BlockSpec, ModelSpec
-from blockloom.specs.block import parse_block, spec_class
+from blockloom.specs.block import COMMON_FIELDS, parse_block, spec_class
 from blockloom.specs.documents import read_document
 from blockloom.specs.explaining import explain
 from blockloom.specs.kinds import AttentionSpec, MLPSpec
-from blockloom.specs.model import Placement
+from blockloom.specs.model import Branch, Placement
+from blockloom.specs.parallel import ParallelSpec
 from blockloom.specs.problems import report, shown
 
 KEPT, NONE = "kept", "none"
@@ -77,22 +78,37 @@ def find_sites(spec: ModelSpec, context: int, given: Candidates | None, narrows_
     problems: dict[str, str] = {}
     must_read_prefix = next((p for p in spec.placements if p.block.reads_prefix), None) if spec.prefix_lm else None
     for placed in spec.placements:
-        offered = _defaults(placed.block, spec.hidden_size, context, narrows_mlps) if given is None else given
+        own = replaced_branch(placed)
+        offered = _defaults(own.block, spec.hidden_size, context, narrows_mlps) if given is None else given
         candidates: dict[str, BlockSpec | None] = {KEPT: placed.block}
         for name, fields in offered.items():
             try:
-                block = _block(fields, placed.block, spec.hidden_size)
+                block = _block(fields, own.block, spec.hidden_size)
             except ValueError as error:
                 problems.setdefault(name, f"candidate {name}: {error}")
             else:
                 problems[name] = f"candidate {name}: no layer can take it, or it changes none within the context"
                 if placed is not must_read_prefix and _may_replace(block, placed, spec, context):
-                    candidates[name] = block
+                    candidates[name] = _in_slot(block, placed)
         sites.append(Site(placed, candidates))
     for name in given or ():
         if not any(name in site.candidates for site in sites):
             raise SpecError(problems[name])
     return sites
+
+
+def replaced_branch(placed: Placement) -> Branch:
+    """Among blocks in parallel, candidates stand in for the attention, or else for the first that has the slot."""
+    fitting = [branch for branch in placed.branches if branch.block.slot == placed.slot]
+    return next((branch for branch in fitting if isinstance(branch.block, AttentionSpec)), fitting[0])
+
+
+def _in_slot(block: BlockSpec | None, placed: Placement) -> BlockSpec | None:
+    """What the slot holds with this candidate in it."""
+    if block is None or len(placed.branches) == 1:
+        return block
+    replaced = replaced_branch(placed)
+    return ParallelSpec.of([block if branch is replaced else branch.block for branch in placed.branches])
 
 
 def _defaults(own: BlockSpec, width: int, context: int, narrows_mlps: bool) -> Candidates:
@@ -123,16 +139,21 @@ def _block(fields: Mapping[str, object] | BlockSpec | None, own: BlockSpec, widt
         problems = explain(error, spec_class(dict(fields)["kind"]), fields)
         raise ValueError(str(report(problems, str(dict(fields)["kind"])))) from None
     block.check(width)
-    return block
+    for name in COMMON_FIELDS:
+        if getattr(block, name) not in (getattr(own, name), getattr(own.bare(), name)):
+            raise ValueError(f"{name} cannot change, since a candidate keeps the norms and scales of its layer")
+    return block.model_copy(update={name: getattr(own, name) for name in COMMON_FIELDS})
 
 
 def _may_replace(block: BlockSpec | None, placed: Placement, spec: ModelSpec, context: int) -> bool:
-    own, width = placed.block, spec.hidden_size
+    own, width = replaced_branch(placed).block, spec.hidden_size
+    if any(branch.block.weight_sets for branch in placed.branches):
+        return False  # a change would reach every layer that has these weights
     if spec.spout and own.spout_size(width) != (block.spout_size(width) if block else 0):
         return False  # the spout's projection has rows for each block
     if block is None:  # the layer must keep a block, and a table of positions its place
         has_ffn = placed.slot == "mixer" and spec.layers[placed.layer].ffn is not None
-        return has_ffn and placed.layer != spec.extra_positions_layer
+        return has_ffn and len(placed.branches) == 1 and placed.layer != spec.extra_positions_layer
     if isinstance(block, AttentionSpec) and block.window and block.sink_tokens + block.window >= context:
         return False  # no test at this context could see what it loses
     return block.slot == placed.slot and block.adds_positions == own.adds_positions and block != own

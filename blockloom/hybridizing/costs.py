@@ -49,7 +49,7 @@ class CostModel:
         state = sum(state_bytes(block, width, self.context, self.dtype))
         share = state / max(1, teacher.kv_cache_bytes + teacher.state_bytes)
         weights = block.active_parameters(width) / teacher.active_parameters
-        parameters = (block.parameters(width) + self.spec.norm.parameters(width)) / teacher.parameters
+        parameters = (block.parameters(width) + self.spec.norm.parameters_around(block, width)) / teacher.parameters
         return Costs(share, parameters, self._cache_time * share + (1 - self._cache_time) * weights)
 
     def of_design(self, design: Design) -> Costs:

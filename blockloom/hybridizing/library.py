@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from blockloom.blocks import Attention, Block
+from blockloom.blocks.parallel import scaled
 from blockloom.common.progress import Progress
 from blockloom.graphs.building import build, skeleton
 from blockloom.graphs.layers import Residual
@@ -20,8 +21,9 @@ from blockloom.growth import convert_block, find_conversion
 from blockloom.growth.conversions.heads import reorder_kv_heads
 from blockloom.growth.tensors import zero_init_output
 from blockloom.specs import BlockSpec, ModelSpec
+from blockloom.specs.parallel import branches_of
 
-from .candidates import KEPT, Site
+from .candidates import KEPT, Site, replaced_branch
 from .design import Choice, Design, block_of, head_order, spec_of
 
 Wanted = Collection[tuple[int, str]]
@@ -101,8 +103,20 @@ class Library:
         return student.eval()
 
     def _convert(self, index: int, name: str, inputs: Tensor) -> Block:
-        source, block = self._teachers[index].block, self.sites[index].candidates[name]
+        site, teachers = self.sites[index], self._teachers[index]
+        block, own = site.candidates[name], replaced_branch(site.placement)
         assert block is not None
+        if own.position is None:
+            return self._convert_branch(index, teachers.block, block, inputs)
+        with torch.device("meta"):
+            parallel = Residual(self.teacher.spec, block, adds_positions=False).block
+        for position, (source, chosen) in enumerate(zip(teachers.branches, branches_of(block), strict=True)):
+            if position == own.position:
+                source = self._convert_branch(index, source, chosen, scaled(inputs, chosen.input_scale))
+            parallel.set_submodule(f"branches.{position}", source)
+        return parallel
+
+    def _convert_branch(self, index: int, source: Block, block: BlockSpec, inputs: Tensor) -> Block:
         teacher = self.teacher
         target = build(_one_block(teacher.spec, block), self._seed + index, teacher.dtype, teacher.device)
         fresh = target.residuals[0].block.requires_grad_(False)

@@ -17,6 +17,7 @@ from blockloom.specs.block import spec_class
 from blockloom.specs.families.fitting import explicit
 from blockloom.specs.formats import format_problem
 from blockloom.specs.kinds import AttentionSpec, SwitchSpec
+from blockloom.specs.layers import Branch
 from blockloom.specs.model import assign_path, parse_spec
 from blockloom.specs.solving import Unreachable, solve_width
 from blockloom.specs.writing import brief
@@ -46,8 +47,14 @@ def design_of(spec: ModelSpec, length: int | None = None) -> str:
     Names, rules and unused blocks don't count, and neither does a default that is written out.
     """
     blocks = {name: digest(explicit(_without_idle_limit(spec.blocks[name], length), spec)) for name in spec.uses}
-    names = (name for layer in spec.layers for name in (layer.mixer_name, layer.ffn_name))
-    order = " ".join(blocks[name] for name in names if name is not None)
+    first_uses: dict[tuple[str, int], int] = {}  # of each set of weights
+
+    def describe(index: int, branch: Branch) -> str:
+        first_use = first_uses.setdefault((branch.name, branch.weight_set), index)
+        beside, shared = "+" if branch.position else "", "" if branch.owns_weights else f"={first_use}"
+        return f"{beside}{blocks[branch.name]}{shared}"
+
+    order = " ".join(describe(index, branch) for index, branch in enumerate(spec.branches))
     outer = spec.model_dump(mode="json", exclude_defaults=True, exclude={"name", "num_layers", "blocks", "schedule"})
     return digest([outer, order])
 

@@ -32,7 +32,7 @@ _BAR_WIDTH = 200  # of the drawing of an interval
 
 def report_html(result: Result) -> str:
     space = result.space
-    kinds = sorted({placed.block.kind for trial in result.compared for placed in trial.spec.placements})
+    kinds = sorted({branch.block.kind for trial in result.compared for branch in trial.spec.branches})
     rerun_steps = space.finalists.steps or space.training.steps
     return report_template("searching/report.html").render(
         result=result,

@@ -118,7 +118,7 @@ def spec_file(trial: Trial) -> str:
 
 def schedule_text(spec: ModelSpec) -> str:
     """Each layer's kinds, such as `mamba+mlp attention`."""
-    return " ".join("+".join(block.kind for block in (layer.mixer, layer.ffn) if block) for layer in spec.layers)
+    return " ".join("+".join(spec.blocks[name].kind for name in layer.names) for layer in spec.layers)
 
 
 def figure(name: str, value: float | None) -> str:

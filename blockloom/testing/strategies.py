@@ -14,9 +14,11 @@ from hypothesis import reject
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from blockloom.specs import BLOCK_SPECS, ModelSpec, load_spec
+from blockloom.specs import BLOCK_SPECS, BlockSpec, ModelSpec, load_spec
+from blockloom.specs.base import NormPlacement
+from blockloom.specs.block import COMMON_FIELDS
 from blockloom.specs.options import NormSpec, SpoutSpec
-from blockloom.specs.schedule import Rule, resolve
+from blockloom.specs.schedule import Names, Rule, resolve
 
 Strategy = st.SearchStrategy[Any]
 
@@ -113,13 +115,37 @@ def instances(cls: type[BaseModel], check: Callable[[Any], None] = lambda instan
 
 def block_specs(kind: str, width: int = WIDTH, **fixed: Any) -> Strategy:
     """Blocks of a registered kind that have a meaning at this width."""
-    return instances(BLOCK_SPECS[kind], lambda block: block.check(width), **fixed)
+    defaults = {name: BlockSpec.model_fields[name].default for name in COMMON_FIELDS}  # `model_specs` draws these
+    return instances(BLOCK_SPECS[kind], lambda block: block.check(width), **(defaults | fixed))
+
+
+def _common_fields() -> Strategy:
+    """Values for some of the fields that every block has, or for none."""
+    some = {
+        "norm_placement": st.sampled_from(get_args(NormPlacement)),
+        "input_scale": st.just(0.7),
+        "output_scale": st.just(1.3),
+        "weight_sets": st.sampled_from([1, 1, 2]),
+    }
+    return st.fixed_dictionaries({}, optional=some) | st.just({})
+
+
+@st.composite
+def _in_parallel(draw: st.DrawFn, first: str, blocks: Mapping[str, BlockSpec]) -> list[str]:
+    """The named block, and up to two others that can run beside it."""
+    own = blocks[first]
+    others = [
+        name
+        for name, block in blocks.items()
+        if name != first and block.slot in ("ffn", own.slot) and block.norm_placement in (None, own.norm_placement)
+    ]
+    return [first, *draw(st.permutations(others))[: draw(st.integers(1, 2))]]
 
 
 @st.composite
 def _rules(draw: st.DrawFn, names: list[str], num_layers: int) -> Any:
     """One rule of any form; it may empty a slot."""
-    name, layer = st.sampled_from([*names, None]), st.integers(0, num_layers)
+    name, layer = st.sampled_from([*names, None]), st.integers(-num_layers, num_layers)
     rule = draw(st.fixed_dictionaries({"use": name}) | st.fixed_dictionaries({"pattern": st.lists(name, min_size=1)}))
     period, start = draw(st.integers(1, 3)), draw(layer)
     forms: list[dict[str, Any]] = [
@@ -145,7 +171,10 @@ def model_specs(
     kind = kind or draw(st.sampled_from(kinds or sorted(BLOCK_SPECS)))
     given: dict[str, Mapping[str, Any]] = {name: {} for name in [kind, *kinds]}
     given[kind] = fields or {}
-    blocks = {f"my_{name}": draw(block_specs(name, width, **own)) for name, own in given.items()}
+    blocks = {
+        f"my_{name}": draw(block_specs(name, width, **(draw(_common_fields()) | dict(own))))
+        for name, own in given.items()
+    }
 
     schedule: dict[str, list[Any]] = {}
     for slot in ("mixer", "ffn"):
@@ -155,8 +184,10 @@ def model_specs(
             schedule[slot] = [pattern, *(draw(_rules(names, num_layers)) for _ in range(overrides))]
     # The first block takes the layers that the rules left empty, and at least one.
     first, layers = next(iter(blocks)), list(zip(*(_placed(r, num_layers) for r in schedule.values()), strict=True))
-    taken = [index for index, names in enumerate(layers) if first in names or not any(names)]
+    taken = [index for index, names in enumerate(layers) if (first,) in names or not any(names)]
     schedule[blocks[first].slot].append({"use": first, "layers": taken or [0]})
+    if draw(st.booleans()):
+        schedule[blocks[first].slot].append({"use": draw(_in_parallel(first, blocks)), "layers": (taken or [0])[::2]})
     data: dict[str, Any] = {
         "vocab_size": 29,
         "hidden_size": width,
@@ -172,8 +203,13 @@ def model_specs(
         data["spout"] = draw(instances(SpoutSpec) | st.none())
     data["norm"] = draw(instances(NormSpec))
     data["learned_positions"] = draw(st.sampled_from([MAX_TOKENS + 1, None]))
-    head = {"tied": st.booleans(), "projection": st.sampled_from(["silu", None]), "logit_bias": st.booleans()}
-    data["head"] = draw(st.fixed_dictionaries(head | {"logit_divisor": st.sampled_from([1.0, 3.0])}))
+    head: dict[str, Strategy] = {
+        "tied": st.booleans(),
+        "projection": st.sampled_from(["silu", None]),
+        "logit_bias": st.booleans(),
+    }
+    head |= {"logit_divisor": st.sampled_from([1.0, 3.0]), "logit_softcap": st.sampled_from([None, 2.0])}
+    data["head"] = draw(st.fixed_dictionaries(head))
     data["embedding_scale"], data["residual_scale"] = draw(st.sampled_from([(1.0, 1.0), (1.5, 0.6)]))
     return load_spec(data | fixed)
 
@@ -183,7 +219,7 @@ def _some_kinds(draw: st.DrawFn, slot: str, counts: list[int]) -> list[str]:
     return draw(st.permutations(kinds))[: draw(st.sampled_from(counts))]
 
 
-def _placed(rules: list[Any], num_layers: int) -> list[str | None]:
+def _placed(rules: list[Any], num_layers: int) -> list[Names]:
     return resolve([Rule.model_validate(rule) for rule in rules], num_layers)
 
 

@@ -54,4 +54,4 @@ def chunk_size(spec: ModelSpec, device: torch.device) -> int:
 
 
 def routers(spec: ModelSpec) -> list[RoutedSpec]:
-    return [placed.block for placed in spec.placements if isinstance(placed.block, RoutedSpec)]
+    return [branch.block for branch in spec.branches if isinstance(branch.block, RoutedSpec)]

@@ -1,6 +1,7 @@
 """Data parallelism with FSDP2: each rank holds a shard of the weights and of the optimiser, and takes some rows."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ class Ranks:
             usable = -(-batch_size // self.count) * self.count
             raise InputError(f"a batch of {batch_size} rows doesn't divide among {self.count} ranks; {usable} would")
 
-    def shard(self, root: nn.Module, parts: Iterable[nn.Module], autocasts: bool) -> None:
+    def shard(self, root: nn.Module, parts: Sequence[nn.Module], autocasts: bool) -> None:
         """Move a model to the device. Ranks move one part at a time, so no device ever holds the whole.
 
         If training `autocasts`, the parts are gathered in bfloat16. Autocast would otherwise make a whole copy of each
@@ -35,7 +36,10 @@ class Ranks:
 
         mesh = dist.init_device_mesh(self.device.type, (self.count,))
         in_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*parts, root):
+        owners = Counter(parameter for part in parts for parameter in part.parameters())
+        # FSDP lets a weight belong to one group only, so those that several parts share are left to the root.
+        unshared = [part for part in parts if all(owners[parameter] == 1 for parameter in part.parameters())]
+        for module in (*unshared, root):
             is_cast = autocasts and module is not root and all(p.is_floating_point() for p in module.parameters())
             policy = in_bfloat16 if is_cast else MixedPrecisionPolicy()
             fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)

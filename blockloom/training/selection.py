@@ -1,5 +1,6 @@
 """Choosing the parts of a model that are trained."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import nn
@@ -24,13 +25,18 @@ def train_only(model: Model, names: Sequence[str], changed: Sequence[int] | None
 
 def _named(model: Model, name: str, changed: Sequence[int] | None) -> Sequence[nn.Module]:
     """A block's own name comes before any other meaning."""
-    spec, placed = model.spec, list(zip(model.spec.placements, model.residuals, strict=True))
+    spec, residuals = model.spec, model.residuals
     meanings: dict[str, list[nn.Module]] = {
         "embedding": [module for module in (model.embedding, model.positions) if module is not None],
         "head": [model.head, model.embedding] if spec.head.tied else [model.head],
     }
-    meanings |= {at.block.kind: [r for p, r in placed if p.block.kind == at.block.kind] for at, _ in placed}
-    meanings |= {at.name: [r for p, r in placed if p.name == at.name] for at, _ in placed}
+    by_kind: dict[str, list[nn.Module]] = defaultdict(list)
+    by_name: dict[str, list[nn.Module]] = defaultdict(list)
+    for branch, block in zip(spec.branches, model.branches, strict=True):
+        module = residuals[branch.placement] if branch.position is None else block  # in parallel, without the norm
+        by_kind[branch.block.kind].append(module)
+        by_name[branch.name].append(module)
+    meanings |= by_kind | by_name
     if name in meanings:
         return meanings[name]
     if name == "changed":
@@ -38,7 +44,7 @@ def _named(model: Model, name: str, changed: Sequence[int] | None) -> Sequence[n
             raise InputError("only: 'changed' means the blocks that differ from a teacher's, and there is no teacher")
         if not changed:
             raise InputError("only: no block of the student differs from the teacher's")
-        return [placed[index][1] for index in changed]
+        return [residuals[index] for index in changed]
     if layers := layer_range(name, spec.num_layers):
         return [model.layers[index] for index in layers]
     raise InputError(

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import torch
 
 from blockloom.common.errors import BackendError, InputError
-from blockloom.graphs.devices import Device, free_memory, resolve_device, tensor_bytes
+from blockloom.graphs.devices import Device, free_memory, resolve_device
 from blockloom.graphs.model import Model
 from blockloom.specs import ModelSpec
 from blockloom.specs.schedule import layer_range
-from blockloom.specs.sharding.plan import balance, fill, parse_bytes, units
+from blockloom.specs.sharding.plan import balance, device_map_problem, fill, parse_bytes, units
 
 DeviceMap = Device | Mapping[str, Device]
 MaxMemory = Mapping[Device, int | str]
@@ -22,11 +22,15 @@ _ALIASES |= dict.fromkeys(("lm_head", "final_layernorm", "norm", "norm_f", "ln_f
 
 def place_units(model: Model, device_map: DeviceMap, max_memory: MaxMemory | None) -> dict[str, torch.device]:
     """The device of each of a skeleton's units."""
-    if device_map == "auto":
-        return _automatic(model, max_memory)
     if device_map in ("balanced", "balanced_low_0", "sequential"):  # transformers' other strategies
         raise InputError(f'there is no device map {device_map!r}: use "auto", and steer it with max_memory')
-    return _explicit(model.spec, device_map if isinstance(device_map, Mapping) else {"": device_map})
+    if device_map == "auto":
+        devices = _automatic(model, max_memory)
+    else:
+        devices = _explicit(model.spec, device_map if isinstance(device_map, Mapping) else {"": device_map})
+    if problem := device_map_problem(model.spec, devices):
+        raise InputError(f"{problem}: write a device_map that keeps them together, or use tensor_parallel")
+    return devices
 
 
 def _device(name: Device) -> torch.device:
@@ -45,7 +49,7 @@ def _automatic(model: Model, max_memory: MaxMemory | None) -> dict[str, torch.de
         capacities = {_device(name): parse_bytes(f"max_memory[{name!r}]", size) for name, size in max_memory.items()}
     else:
         raise InputError(f'max_memory maps devices to sizes, such as {{0: "70GiB"}}, and is not {max_memory!r}')
-    weights = {unit: sum(map(tensor_bytes, modules)) for unit, modules in model.units().items()}
+    weights = model.unit_bytes()
     devices = sorted(capacities, key=lambda device: device.type == "cpu")
     accelerators = [capacities[device] for device in devices if device.type != "cpu"]
     held: list[dict[str, int]] | None

@@ -20,16 +20,18 @@ def split_skeleton(model: Model, shard: Shard) -> set[int]:
     """Shard the model in place, and return the sizes of the process groups that its collectives need."""
     spec, sizes = model.spec, {shard.tensor_parallel}
     shard.check(spec)
-    for placed, residual in zip(spec.placements, model.residuals, strict=True):
-        split = shard.split(placed.block, spec.hidden_size)
+    for branch, block in zip(spec.branches, model.branches, strict=True):
+        if not branch.owns_weights:
+            continue
+        split = shard.split(branch.block, spec.hidden_size)
         if split.fields:
             with torch.device("meta"):
-                local = build_block(placed.block.model_copy(update=split.fields), spec.hidden_size, spec.norm.eps)
-            _copy_settings(residual.block, local)
-        _add_all_reduces(residual.block, split, shard)
+                local = build_block(branch.block.model_copy(update=split.fields), spec.hidden_size, spec.norm.eps)
+            _copy_settings(block, local)
+        _add_all_reduces(block, split, shard)
         for name, groups in split.norms.items():
             if groups < shard.tensor_parallel:
-                norm = _change_class(residual.block.get_submodule(name), ParallelNorm)
+                norm = _change_class(block.get_submodule(name), ParallelNorm)
                 norm.ranks = shard.tensor_parallel // groups
                 sizes.add(norm.ranks)
     _split_embedding_and_head(model, shard)
@@ -97,5 +99,5 @@ def _split_embedding_and_head(model: Model, shard: Shard) -> None:
         table.ranks, table.vocab_size = shard.tensor_parallel, spec.vocab_size
         table.set_mesh_index(shard.place("tensor_parallel")[0])
     if model.spout is not None:
-        shares = (shard.spout(placed.block, spec.hidden_size) for placed in spec.placements)
+        shares = (shard.spout(branch.block, spec.hidden_size) for branch in spec.branches)
         model.spout.shares = [shard.part([runs]).shape[0] for runs in shares]

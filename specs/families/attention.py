@@ -28,7 +28,7 @@ def read_attention(config: Data, data: Data, window: object = None) -> None:
 def write_attention(spec: ModelSpec, config: Data) -> None:
     if first(spec, "attention") is None:  # transformers builds its rotary table even so
         config |= {"num_attention_heads": 1, "num_key_value_heads": 1}
-    ropes = (getattr(placed.block, "rope", None) for placed in spec.placements)
+    ropes = (getattr(branch.block, "rope", None) for branch in spec.branches)
     config |= write_rope(next(filter(None, ropes), None))
 
 

@@ -181,7 +181,7 @@ class Family:
 
     def to_config(self, spec: ModelSpec) -> Data:
         """The nearest config. It computes what the spec does only if the spec's `round_trip` does."""
-        first = {placed.block.kind: placed.block for placed in reversed(spec.placements)}
+        first = {branch.block.kind: branch.block for branch in reversed(spec.branches)}
         roles = {name: first.get(block["kind"]) for name, block in self.template["blocks"].items()}
         data = all_fields(spec, exclude={"blocks", "schedule"})
         data["blocks"] = {name: explicit(block, spec) for name, block in roles.items() if block}

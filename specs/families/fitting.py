@@ -47,6 +47,8 @@ def all_fields(section: BaseModel, exclude: Set[str] = frozenset()) -> dict[str,
 def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
     """The block's fields, written so that blocks which compute the same are equal."""
     data, width = all_fields(block), spec.hidden_size
+    if block.norm_placement == spec.norm.placement:
+        data["norm_placement"] = None
     if isinstance(block, AttentionSpec):
         data |= _explicit_attention(block, width)
     elif isinstance(block, MambaSpec):
@@ -119,7 +121,7 @@ def nearest(spec: ModelSpec, round_trips: Mapping[str, Callable[[ModelSpec], Mod
         problems = misplaced[:1] + list(dict.fromkeys(_changed_fields(spec, restored, title)))
         if not problems:
             return title
-        missing_kinds = {placed.block.kind for placed in spec.placements} - {
+        missing_kinds = {branch.block.kind for branch in spec.branches} - {
             block.kind for block in restored.blocks.values()
         }
         depth = sum(problem.partition(" ")[0].count(".") for problem in problems)  # a deeper field is a smaller change
@@ -134,20 +136,31 @@ def nearest(spec: ModelSpec, round_trips: Mapping[str, Callable[[ModelSpec], Mod
 def _misplaced(spec: ModelSpec, restored: ModelSpec, title: str) -> Iterator[str]:
     for index, layers in enumerate(zip(spec.layers, restored.layers, strict=True)):
         for slot in SLOTS:
-            ours, theirs = (getattr(getattr(layer, slot), "kind", "nothing") for layer in layers)
+            ours, theirs = (
+                "+".join(each.blocks[name].kind for name in layer.names_in(slot)) or "nothing"
+                for each, layer in zip((spec, restored), layers, strict=True)
+            )
             if ours != theirs:
                 yield f"schedule.{slot} puts {ours} in layer {index}, where {title} has {theirs}"
 
 
 def _changed_fields(spec: ModelSpec, restored: ModelSpec, title: str) -> Iterator[str]:
     ours, theirs = (all_fields(each, exclude=_SPELLING) for each in (spec, restored))
+    ours["norm"]["placement"] = theirs["norm"]["placement"]  # compared block by block, however it is written
     yield from _differences("", ours, theirs, title)
-    for placed in spec.placements:
-        other = getattr(restored.layers[placed.layer], placed.slot)
-        if other is not None and other.kind == placed.block.kind:
-            yield from _differences(
-                f"blocks.{placed.name}.", explicit(placed.block, spec), explicit(other, restored), title
-            )
+    others = {(branch.layer, branch.slot, branch.position): branch.block for branch in restored.branches}
+    for branch in spec.branches:
+        block, other = branch.block, others.get((branch.layer, branch.slot, branch.position))
+        if other is None or other.kind != block.kind:
+            continue
+        path = f"blocks.{branch.name}."
+        fields, needed = explicit(block, spec), explicit(other, restored)
+        fields["norm_placement"] = needed["norm_placement"]
+        if not branch.position:  # the first of a slot's blocks places its norms
+            key = f"{path}norm_placement" if block.norm_placement or other.norm_placement else "norm.placement"
+            placements = spec.norm.placement_for(block), restored.norm.placement_for(other)
+            yield from _differences("", {key: placements[0]}, {key: placements[1]}, title)
+        yield from _differences(path, fields, needed, title)
 
 
 def _differences(path: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], title: str) -> Iterator[str]:

@@ -43,7 +43,8 @@ def place(data: Data, **slots: Sequence[str | None]) -> None:
         cycle = next((names[:period] for period in periods if names[period:] == names[:-period]), names)
         data["schedule"][slot] = [{"use": cycle[0]} if len(cycle) == 1 else {"pattern": list(cycle)}]
     rules = [rule for slot in SLOTS for rule in data["schedule"].get(slot, ())]
-    used = {name for rule in rules for name in rule.get("pattern", [rule.get("use")])}
+    entries = [entry for rule in rules for entry in rule.get("pattern", [rule.get("use")])]
+    used = {name for entry in entries for name in (entry if isinstance(entry, list) else [entry])}
     data["blocks"] = {
         name: block
         for name, block in data["blocks"].items()
@@ -58,7 +59,7 @@ def kinds(spec: ModelSpec, slot: Slot) -> list[str | None]:
 
 def first(spec: ModelSpec, kind: str) -> Any:
     """The spec of the first block of a kind, or None."""
-    return next((placed.block for placed in spec.placements if placed.block.kind == kind), None)
+    return next((branch.block for branch in spec.branches if branch.block.kind == kind), None)
 
 
 def leading_dense_layers(spec: ModelSpec) -> int:

@@ -1,7 +1,8 @@
 """Tables of tensor names: where another format keeps each of our tensors.
 
 A key is the name of a tensor, or of a module, whose `.weight` and `.bias` then carry over. Inside a layer it starts
-with the block's kind (`attention.qkv`), or with its slot for the modules around the block (`mixer.norm`).
+with the block's kind (`attention.qkv`), or with its slot for the modules around the block (`mixer.norm`,
+and `mixer.post_norm` in a sandwich). Blocks in parallel go by their kinds too.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from blockloom.common.errors import CheckpointError
 
 from ..block import BlockSpec
 from ..model import ModelSpec
+from ..parallel import ParallelSpec
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ def locate(table: TensorTable, spec: ModelSpec, name: str) -> tuple[list[Part], 
     if name.startswith("layers."):
         _, layer, slot, rest = name.split(".", 3)
         block = getattr(spec.layers[int(layer)], slot)
+        if isinstance(block, ParallelSpec) and rest.startswith("block."):
+            _, _, position, inner = rest.split(".", 3)  # as in block.branches.0.qkv.weight
+            block, rest = block.branches[int(position)], f"block.{inner}"
         key = block.kind + rest.removeprefix("block") if rest.startswith("block.") else f"{slot}.{rest}"
     module, _, leaf = key.rpartition(".")
     if key in table:

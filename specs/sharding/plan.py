@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import ByteSize, TypeAdapter
@@ -45,6 +45,17 @@ def units(spec: ModelSpec) -> list[str]:
     return names if spec.head.tied else [*names, "head"]
 
 
+def device_map_problem(spec: ModelSpec, devices: Mapping[str, object]) -> str | None:
+    """Layers that share tensors must be on one device. `devices` has the device of each unit."""
+    first_layers: dict[tuple[str, int], int] = {}
+    for branch in spec.branches:
+        first = first_layers.setdefault((branch.name, branch.weight_set), branch.layer)
+        if devices[f"layers.{first}"] != devices[f"layers.{branch.layer}"]:
+            shared = f"layers {first} and {branch.layer} share the weights of blocks.{branch.name}"
+            return f"{shared}, so they must be on one device"
+    return None
+
+
 def weight_bytes(spec: ModelSpec, shard: Shard, dtype: object, quantize: Quantize = None) -> dict[str, int]:
     """The bytes of each unit's parameters that one rank holds."""
     itemsize, width, head = DTYPE_BYTES[dtype_name(dtype)], spec.hidden_size, spec.head
@@ -64,8 +75,12 @@ def weight_bytes(spec: ModelSpec, shard: Shard, dtype: object, quantize: Quantiz
     savings: Counter[str] = Counter()
     by_block = {name: saved(shard.split(b, width), int8[f"blocks.{name}"]) for name, b in spec.blocks.items()}
     for placed in spec.placements:
-        counts[f"layers.{placed.layer}"] += placed.block.parameters(width) + norm
-        savings[f"layers.{placed.layer}"] += by_block[placed.name] - float32_surplus(placed.block, width, dtype)
+        unit = f"layers.{placed.layer}"
+        counts[unit] += spec.norm.parameters_around(placed.block, width) if placed.owns_norms else 0
+        for branch in placed.branches:
+            if branch.owns_weights:
+                counts[unit] += branch.block.parameters(width)
+                savings[unit] += by_block[branch.name] - float32_surplus(branch.block, width, dtype)
     if spec.extra_positions_layer is not None:
         counts[f"layers.{spec.extra_positions_layer}"] += (spec.learned_positions or 0) * width
     if not head.tied:
@@ -83,7 +98,7 @@ def cache_bytes(
     spec: ModelSpec, shard: Shard, placements: Iterable[Placement], context: int, batch_size: int, dtype: object
 ) -> int:
     weights, total = dtype_name(dtype), 0
-    for name, count in Counter(placed.name for placed in placements).items():
+    for name, count in Counter(branch.name for placed in placements for branch in placed.branches).items():
         for state in shard.state(spec.blocks[name], spec.hidden_size, context).values():
             total += count * batch_size * math.prod(state.shape) * DTYPE_BYTES[state.dtype_name(weights)]
     return total

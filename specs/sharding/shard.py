@@ -9,6 +9,7 @@ from blockloom.common.errors import InputError
 
 from ..block import BlockSpec, StateSpec
 from ..model import ModelSpec
+from ..parallel import ParallelSpec, join_states
 from .splits import SPLITS, Axis, Map, Run, Split
 
 MAX_RANKS = 1024
@@ -78,7 +79,7 @@ class Shard:
         if not head.tied and head.num_labels is None:
             maps["head.out"] = Map(width, tokens)
         if spec.spout:
-            shares = [run for placed in spec.placements for run in self.spout(placed.block, width)]
+            shares = [run for branch in spec.branches for run in self.spout(branch.block, width)]
             maps["spout.out"] = Map(spec.spout.size, shares, precise=True)
         return Split(maps)
 
@@ -112,7 +113,7 @@ class Shard:
         """Every split of the model, by the prefix of its names. A whole model has none."""
         if self.ranks == 1:
             return {}
-        blocks = {f"layers.{p.layer}.{p.slot}.block.": self.split(p.block, spec.hidden_size) for p in spec.placements}
+        blocks = {f"{b.path}.": self.split(b.block, spec.hidden_size) for b in spec.branches if b.owns_weights}
         return {"": self.ends(spec)} | blocks
 
     def tensors(self, spec: ModelSpec) -> dict[str, TensorShard]:
@@ -123,6 +124,8 @@ class Shard:
     def state(self, block: BlockSpec, width: int, max_length: int) -> Mapping[str, StateSpec]:
         if self.ranks == 1:
             return block.state(width, max_length)
+        if isinstance(block, ParallelSpec):
+            return join_states([self.state(branch, width, max_length) for branch in block.branches])
         states = dict(block.state(width, max_length))
         for name, (axis, runs) in self.split(block, width).state.items():
             shape = states[name].shape
@@ -132,7 +135,7 @@ class Shard:
     def problem(self, spec: ModelSpec) -> str | None:
         """Why the model cannot be split this way, if it cannot."""
         routed = False
-        for name, block in {placed.name: placed.block for placed in spec.placements}.items():
+        for name, block in {branch.name: branch.block for branch in spec.branches}.items():
             if block.kind not in SPLITS and self.tensor_parallel > 1:
                 return f"blocks.{name} is of kind {block.kind}, for which no split is registered"
             for run in self.split(block, spec.hidden_size).runs():

@@ -77,9 +77,11 @@ def test_new_layers_anywhere_in_any_model_change_nothing(data):
     block = data.draw(st.sampled_from(KINDS).flatmap(lambda kind: block_specs(kind, spec.hidden_size))).model_dump()
     block |= {key: value for key, value in {"overflow": "zero", "positions": False}.items() if key in block}
     at = data.draw(st.integers(spec.norm.placement == "post", spec.num_layers))
+    if any(each.norm_placement or each.weight_sets for each in spec.blocks.values()):
+        block["norm_placement"] = "sandwich"  # a new post-norm needs an unshared one before it
     slot, changes = BLOCK_SPECS[block["kind"]].slot, {}
     for each in ("mixer", "ffn"):
-        names = [getattr(layer, f"{each}_name") for layer in spec.layers]
+        names = [layer.names_in(each) or None for layer in spec.layers]
         changes[f"schedule.{each}"] = [{"pattern": [*names[:at], "new" if each == slot else None, *names[at:]]}]
     source = random_model(spec)
     model, report = grow(source, changes | {"blocks.new": block, "num_layers": spec.num_layers + 1})
@@ -92,7 +94,7 @@ def test_new_layers_anywhere_in_any_model_change_nothing(data):
 def test_the_report_is_true_of_any_two_specs(data):
     spec = data.draw(model_specs(max_layers=2)).replace({"norm.eps": 1e-7})
     other = data.draw(model_specs(max_layers=2))
-    name = spec.placements[-1].name
+    name = spec.branches[-1].name
     twin = data.draw(block_specs(spec.blocks[name].kind, spec.hidden_size)).model_dump()
     offers = {f"blocks.{name}.{key}": value for key, value in twin.items()}
     offers |= {f"{part}.{key}": value for part in ("norm", "head") for key, value in other.to_dict()[part].items()}

@@ -27,7 +27,10 @@ def normed(spec, norm, x):
     return F.rms_norm(x, [WIDTH], norm.weight, spec.norm.eps)
 
 
-def residual(spec, norm, branch, x):
+def residual(spec, module, branch, x):
+    norm = module.norm
+    if spec.norm.placement == "sandwich":
+        return x + normed(spec, module.post_norm, branch(normed(spec, norm, x)))
     if spec.norm.placement == "pre":
         return x + branch(normed(spec, norm, x))
     return normed(spec, norm, x + branch(x)) if spec.norm.placement == "post" else x + normed(spec, norm, branch(x))
@@ -64,9 +67,9 @@ class Transformer:
             self.hidden_states.append(x)
             if index == 1:  # the first ext layer
                 x = x + layer.mixer.positions.weight[self.positions]
-            x = residual(spec, layer.mixer.norm, partial(self.attend, index, layer.mixer.block), x)
+            x = residual(spec, layer.mixer, partial(self.attend, index, layer.mixer.block), x)
             if index >= 1:
-                x = residual(spec, layer.ffn.norm, partial(self.feed_forward, layer.ffn.block), x)
+                x = residual(spec, layer.ffn, partial(self.feed_forward, layer.ffn.block), x)
         x = normed(spec, model.head.norm, x) if spec.norm.final else x
         x = F.silu(affine(model.head.projection, x))
         self.hidden_states.append(x)
