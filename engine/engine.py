@@ -30,7 +30,7 @@ from .replies import Completion, ReplyText, completion, whole_text
 from .request import Request, make_request
 from .scored_texts import TextReader
 from .scoring import Scorer, Scores
-from .sequence import Forward
+from .sequence import Forward, Generation
 from .speculation import check_speculate
 from .weights import require_finite
 
@@ -136,7 +136,7 @@ class Engine:
 
         Texts and conversations give the new text. Ids give a tensor of the prompts and their new tokens.
         """
-        request = self._request(input_ids, max_new_tokens, options, None)
+        request = self.new_request(input_ids, max_new_tokens, options, None)
         self._driver.finish(request.generations)
         if request.given_ids is None:
             texts = [whole_text(generation, self.tokenizer) for generation in request.generations]
@@ -163,7 +163,7 @@ class Engine:
         self, input_ids: Text | Sequence[Text] | Rows, max_new_tokens: int = 64, **options: Unpack[GenerateOptions]
     ) -> Iterator[str] | Iterator[list[str]] | Iterator[Tensor]:
         """What `generate` adds, as it comes: pieces of text, lists of those, or tensors of one token for each row."""
-        request = self._request(input_ids, max_new_tokens, options, None)
+        request = self.new_request(input_ids, max_new_tokens, options, None)
         if request.given_ids is not None:
             return self._stream_ids(request)
         pieces = (row for row in self._stream_texts(request) if any(row))
@@ -183,7 +183,7 @@ class Engine:
         """
         if logprobs is not None:
             require_count("logprobs", logprobs, minimum=0)
-        request = self._request(input_ids, max_new_tokens, options, logprobs)
+        request = self.new_request(input_ids, max_new_tokens, options, logprobs)
         self._driver.finish(request.generations)
         tokenizer = self._tokenizer_if_any()
         return [completion(generation, tokenizer) for generation in request.generations]
@@ -200,23 +200,31 @@ class Engine:
             yield [text.push(token) for text, token in zip(texts, tokens, strict=True)]
         yield [text.flush() for text in texts]
 
-    def _request(
+    def new_request(
         self, prompts: object, max_new_tokens: int, options: Mapping[str, object], logprobs: int | None
     ) -> Request:
+        """Check a call's arguments, and make its sequences. Nothing runs yet."""
         self._require_language_model("generates nothing")
         prompts = prompting.as_batch(prompts)
         if isinstance(prompts, list) and not prompts:
             return Request([], None, 0)
-        tokenizer = None  # loading one takes seconds, and ids need it only for its end token or for stop strings
+        tokenizer = None  # loading one takes seconds, and ids need it only for its end token, stop strings or a schema
         has_stop_strings = options.get("stop_strings") is not None or self._core.source.generation.stop_strings
         if prompting.is_text(prompts):
             tokenizer = self.tokenizer
-        elif has_stop_strings or not options.get("ignore_eos"):
+        elif has_stop_strings or options.get("json_schema") is not None or not options.get("ignore_eos"):
             tokenizer = self._tokenizer_if_any()
         branches = self._core.saves_checkpoints
         request = make_request(self._core.source, tokenizer, prompts, max_new_tokens, options, logprobs, branches)
         self._check_fit([generation.prompt for generation in request.generations], max_new_tokens)
         return request
+
+    def step(self, arrivals: Sequence[Generation | Forward]) -> None:
+        """For a caller with a loop of its own, such as the server: add these sequences, and run one step."""
+        with self._driver.exclusive():
+            self._core.sequences += arrivals
+            self._core.step()
+            self._core.retire()
 
     def _tokenizer_if_any(self) -> Tokenizer | None:
         if self._tokenizer is not None or self._core.source.has_tokenizer:
@@ -289,7 +297,7 @@ class Engine:
         for forward in self._driver.run(forwards, lambda forward: bool(forward.unread)):
             row = forwards[forward]
             columns = torch.from_numpy(np.flatnonzero(real[row]))
-            for start, logits in self._read_logits(forward, self._head_tokens):
+            for start, logits in self.read_logits(forward):
                 result[row, columns[start : start + len(logits)]] = logits.to(dtype)
         if not is_classifier:
             return result
@@ -335,7 +343,9 @@ class Engine:
         """The tokens whose logits exist at once."""
         return max(1, self.prefill_chunk // 8)
 
-    def _read_logits(self, forward: Forward, size: int) -> Iterator[tuple[int, Tensor]]:
+    def read_logits(self, forward: Forward) -> Iterator[tuple[int, Tensor]]:
+        """The logits that `forward` has ready, a few tokens at a time, each run with its first position."""
+        size = self._head_tokens
         for start, outputs in forward.read():
             if start >= forward.prefill_end:
                 yield start, require_finite(outputs, self.model)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import TypedDict, cast
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from blockloom.common.errors import InputError
 from blockloom.graphs.tokenizers import Tool
@@ -55,6 +55,7 @@ class GenerateOptions(TemplateOptions, total=False):
     bad_words_ids: Sequence[Sequence[int]] | None
     logit_bias: Mapping[int, float] | None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
+    json_schema: Mapping[str, object] | type[BaseModel] | None
 
     # Stopping.
     eos_token_id: int | Sequence[int] | None

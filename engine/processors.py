@@ -1,10 +1,12 @@
-"""Changing the logits before a token is chosen: penalties, bans, biases and the user's own processors.
+"""Changing the logits before a token is chosen: penalties, bans, biases, a JSON schema and the user's own processors.
 
 Where transformers has the same setting, it gives the same tokens.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -15,12 +17,15 @@ from blockloom.specs import GenerationSettings
 
 from .prompts import Ids
 
+if TYPE_CHECKING:
+    from .json_schema import SchemaConstraint
+
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 """As in transformers: given one sequence's ids so far, [1, T], and its logits, [1, V], it returns the new logits."""
 
 
 class Processors:
-    """All that one call does to its logits. It keeps no state, so the call's sequences share it."""
+    """All that one call does to its logits. The call's sequences share it, unless it has a `constraint`."""
 
     def __init__(
         self,
@@ -30,6 +35,7 @@ class Processors:
         custom: Sequence[LogitsProcessor],
     ) -> None:
         self.settings, self.custom = settings, custom
+        self.constraint: SchemaConstraint | None = None
         self._bias_ids = np.array(list(logit_bias), dtype=np.int64)
         self._biases = np.array(list(logit_bias.values()), dtype=np.float32)
 
@@ -45,6 +51,12 @@ class Processors:
                 self._banned_after[word[:-1]].append(word[-1])
         self._banned = known(settings.suppress_tokens) + self._banned_after.pop((), [])
         self._word_lengths = {len(before) for before in self._banned_after}
+
+    def constrained(self, constraint: "SchemaConstraint") -> Self:
+        """A copy for one sequence, whose reply must satisfy `constraint`."""
+        own = copy.copy(self)
+        own.constraint = constraint
+        return own
 
     @property
     def changes_logits(self) -> bool:
@@ -64,6 +76,8 @@ class Processors:
             used, counts = np.unique(tokens[prompt_length:], return_counts=True)
             scores[used] -= settings.presence_penalty + settings.frequency_penalty * counts
         scores[self._banned_now(tokens, prompt_length)] = -np.inf
+        if self.constraint is not None:
+            scores[~self.constraint.allowed(tokens[prompt_length:])] = -np.inf
 
         result = torch.from_numpy(scores).unsqueeze(0).to(logits.device)
         for processor in self.custom:

@@ -40,7 +40,8 @@ class ReplyText:
 
     def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
         self._end_tokens = generation.end_tokens
-        self._stream = TextStream(tokenizer, generation.prompt.ids.tolist())
+        has_schema = generation.processors is not None and generation.processors.constraint is not None
+        self._stream = TextStream(tokenizer, generation.prompt.ids.tolist(), keep_spaces=has_schema)
         self._filter = StopFilter(generation.settings.stop_strings)
 
     def push(self, token: int | None) -> str:

@@ -4,12 +4,13 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import SupportsIndex, cast
 
 import torch
 
 from blockloom.common.arguments import require_count
-from blockloom.common.errors import InputError
+from blockloom.common.errors import BackendError, InputError
 from blockloom.graphs.model import Model
 from blockloom.graphs.tokenizers import Tokenizer
 
@@ -71,6 +72,8 @@ def make_request(
         Generation(prompt, int(max_new_tokens), settings, seed, *shared)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
+    if (schema := options.get("json_schema")) is not None and generations:
+        _constrain(generations, schema, processors, tokenizer, spec.vocab_size)
     if any(block.reads_in_prompt for block in spec.blocks.values()):
         for generation in generations:  # its state after a reply is not that after the same tokens in a prompt
             generation.worth_saving = generation.prefill_end
@@ -80,6 +83,20 @@ def make_request(
                 points = prompting.branch_points(tokenizer, text, generation.prompt, template)
                 generation.save_points |= {point for point in points if point >= shortest_prefix(generation.prompt)}
     return Request(generations, given_ids, settings.filler)
+
+
+def _constrain(
+    generations: list[Generation], schema: object, processors: Processors, tokenizer: Tokenizer | None, vocab_size: int
+) -> None:
+    if find_spec("llguidance") is None:
+        raise BackendError("json_schema needs llguidance: install Blockloom's `json-schema` extra")
+    if tokenizer is None:
+        raise InputError("json_schema needs a tokenizer, and the model has none of its own: give the engine one")
+    from .json_schema import schema_constraints
+
+    constraints = schema_constraints(schema, tokenizer, vocab_size, generations[0].end_tokens, len(generations))
+    for generation, constraint in zip(generations, constraints, strict=True):
+        generation.processors = processors.constrained(constraint)
 
 
 def _seeds(prompts: Sequence[Prompt], seed: object, samples: bool) -> Iterator[bytes]:

@@ -95,7 +95,7 @@ class Generation(Sequence):
         self.new_tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
-        self.stop_length: int | None = None  # the length of the reply, if an end token or stop string ends it
+        self.stop_length: int | None = None  # the length of the reply, if an end token, stop string or schema ends it
         self.pause_at = max_new_tokens
         self.lookup: PromptLookup | None = None  # if the engine speculates
         self.drafted_tokens = self.accepted_tokens = 0
@@ -160,6 +160,8 @@ class Generation(Sequence):
         stops = token in self.end_tokens
         if not stops and self.stop_strings is not None:
             stops = self.stop_strings.ends_with(token, self.prompt.ids, self.new_tokens)
+        if not stops and self.processors is not None and self.processors.constraint is not None:
+            stops = self.processors.constraint.is_finished([*self.new_tokens, token])
         self.stop_length = length + 1 if stops else None
         self.new_tokens.append(token)
 

@@ -12,6 +12,7 @@ class StopStrings:
 
     def __init__(self, strings: Sequence[str], tokenizer: Tokenizer) -> None:
         self.strings, self._tokenizer = strings, tokenizer
+        self.may_begin_in_prompt = True  # as in transformers; OpenAI's API looks only at the reply
         # A token holds at least one byte. The extra ones absorb what decoding does to the beginning of a text.
         self._window = max(len(string.encode(errors="replace")) for string in strings) + 2
 
@@ -19,7 +20,10 @@ class StopStrings:
         """Whether `token` completes a stop string, which may have begun earlier in the reply or in the prompt."""
         earlier = (prompt[-self._window :].tolist() + reply[-self._window :])[-self._window :]
         text = self._decode([*earlier, token])
-        found = [string for string in self.strings if string in text]
+        start = 0
+        if not self.may_begin_in_prompt and len(reply) < len(earlier):
+            start = len(self._decode(earlier[: len(earlier) - len(reply)]).rstrip("\ufffd"))
+        found = [string for string in self.strings if string in text[start:]]
         if not found:
             return False
         before = self._decode(earlier).rstrip("\ufffd")  # an unfinished character, which the new token may complete

@@ -21,15 +21,16 @@ class TextStream:
     """The text of the tokens that follow the prompt ids `context`, piece by piece, without special tokens.
 
     Text that a later token could change is held back, so a piece may be empty. Call `flush` after the last token.
+    `keep_spaces` overrules a tokenizer that would remove spaces before punctuation.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), keep_spaces: bool = False) -> None:
         self._decoder = (
             _GPTSanDecoder(tokenizer, as_ids(context))
             if isinstance(tokenizer, GPTSanTokenizer)
             else _WindowDecoder(tokenizer, as_ids(context))
         )
-        self._spaces = SpaceCleaner() if _cleans_spaces(tokenizer) else None
+        self._spaces = SpaceCleaner() if not keep_spaces and _cleans_spaces(tokenizer) else None
 
     def push(self, token_id: int) -> str:
         """The text that `token_id` completes."""
