@@ -9,6 +9,7 @@ import typer
 from blockloom.common.errors import BlockloomError
 
 from .bench import bench
+from .chat import chat
 from .convert import convert
 from .evaluate import evaluate
 from .export import export
@@ -18,6 +19,7 @@ from .inspect import inspect, schema
 from .output import note
 from .run import generate, verify
 from .search import search
+from .serve import serve
 from .spec import spec
 from .train import train
 from .validate import validate
@@ -31,7 +33,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _MAKING = (train, grow, hybridize, search)
-for command in (inspect, spec, validate, schema, generate, verify, evaluate, bench, convert, export, *_MAKING):
+_RUNNING = (generate, chat, serve, verify, evaluate, bench)
+for command in (inspect, spec, validate, schema, *_RUNNING, convert, export, *_MAKING):
     app.command()(command)
 
 

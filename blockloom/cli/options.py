@@ -36,6 +36,21 @@ ExpertParallel = Annotated[int, Option(min=1, help="Under torchrun, split the ex
 DeviceMap = Annotated[str | None, Option(help="auto, or a device for each layer: embedding=0,layers.0-8=0,head=1,...")]
 MaxMemory = Annotated[str | None, Option(help="What --device-map auto may fill with weights: 0=70GiB,1=70GiB,...")]
 
+# For the commands that generate.
+TokenizerSource = Annotated[
+    str | None, Option("--tokenizer", help="A tokenizer's folder or hub id; the checkpoint's by default.")
+]
+MaxLength = Annotated[int, Option(min=1, help="The most tokens in a prompt and its reply together.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. The checkpoint's setting by default.")]
+TopK = Annotated[int | None, Option(help="Sample among the k likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this probability.")]
+MinP = Annotated[float | None, Option(help="Sample among tokens at least this likely, beside the likeliest.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1, makes tokens already seen less likely.")]
+SamplingSeed = Annotated[int | None, Option(min=0, help="The seed of sampling.")]
+Plain = Annotated[
+    bool, Option("--plain", help="Do without the checkpoint's settings that are not implemented, such as beams.")
+]
+
 
 def is_first_rank() -> bool:
     """Under torchrun, only that process reads stdin, reports, and writes files."""

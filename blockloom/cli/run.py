@@ -13,11 +13,11 @@ from typer import Argument, Option
 
 from blockloom.common.errors import InputError
 from blockloom.specs import load_spec
-from blockloom.specs.families.generation import unimplemented_settings
-from blockloom.specs.loading import is_checkpoint, parse_yaml
+from blockloom.specs.loading import parse_yaml
 
 from . import options
-from .options import is_first_rank, note, progress
+from .loading import drop_unimplemented, load_model
+from .options import is_first_rank, progress
 from .output import plain, print_json, print_table
 
 
@@ -32,24 +32,18 @@ def generate(
     prefix: Annotated[str | None, Option(help="Text before the prompt, which a prefix LM reads both ways.")] = None,
     spout: Annotated[Path | None, Option(help="A JSON or YAML file that holds a spout vector.")] = None,
     fill_masks: Annotated[bool, Option("--fill-masks", help="Fill each <|inputmask|> in the prompt.")] = False,
-    tokenizer: Annotated[
-        str | None, Option(help="A tokenizer's folder or hub id; the checkpoint's by default.")
-    ] = None,
+    tokenizer: options.TokenizerSource = None,
     max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", min=0)] = 128,
     max_length: Annotated[int | None, Option(min=1, help="The cache's length; just enough by default.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. The checkpoint's setting by default.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample among the k likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this probability.")] = None,
-    min_p: Annotated[
-        float | None, Option(help="Sample among tokens at least this likely, beside the likeliest.")
-    ] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, makes tokens already seen less likely.")] = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     stop: Annotated[list[str] | None, Option(help="End the text before this string. Repeatable.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="The seed of sampling.")] = None,
+    seed: options.SamplingSeed = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
-    plain_decoding: Annotated[
-        bool, Option("--plain", help="Do without the checkpoint's settings that are not implemented, such as beams.")
-    ] = False,
+    plain_decoding: options.Plain = False,
     dtype: options.Dtype = None,
     device: options.Device = "cpu",
     tensor_parallel: options.TensorParallel = 1,
@@ -83,14 +77,10 @@ def generate(
     from blockloom.engine import Engine, GenerateOptions
     from blockloom.engine.prompts import as_texts, encode
     from blockloom.graphs.tokenizers import load_tokenizer
-    from blockloom.models import obtain
 
-    model = obtain(
-        source, options.overrides(sets), dtype, quantize=options.quantization(quantize), revision=revision, **where
-    )
+    model = load_model(source, sets, dtype, quantize, revision, **where)
+    drop_unimplemented(model, plain_decoding)
     text = broadcast_text(text or "", model.device) if piped else text
-    if not is_checkpoint(source):
-        note(f"{model.spec.name} is a spec with no trained weights, so its output is noise.")
     reader = load_tokenizer(tokenizer) if tokenizer else None if text is None else model.own_tokenizer()
     if text is None or reader is None:
         tokens = options.integers("--ids", [ids]) if ids is not None else [model.generation.bos_token_id or 0]
@@ -115,12 +105,6 @@ def generate(
             prefix_text=prefix,
             spout=vector,
         )
-        if unimplemented := unimplemented_settings(model.generation):  # there are no options to switch them off
-            if not plain_decoding:
-                raise InputError(
-                    f"the checkpoint asks for {', '.join(unimplemented)}, which is not implemented; try --plain"
-                )
-            settings.update(dict.fromkeys(unimplemented))  # type: ignore[typeddict-item]
         pieces: Iterator[str]
         if fill_masks:
             pieces = iter([engine.fill_masks(f"{prefix or ''}{text}", vector)])

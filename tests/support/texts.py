@@ -30,6 +30,7 @@ def text_model(dtype=torch.float64):
         "vocab_size": len(tokenizer) + 3,
         "hidden_size": 24,
         "num_layers": 2,
+        "head": {"tied": False},  # a random model with a tied head only repeats its input
         "blocks": {
             "ssm": {"kind": "mamba", "state_size": 5, "dt_rank": 3},
             "attn": {"kind": "attention", "num_heads": 4, "num_kv_heads": 2, "head_dim": 10, "rope": True},
