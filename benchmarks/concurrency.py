@@ -22,7 +22,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 def main(source: str) -> None:
     model = obtain(source, None, None, None, None, "bfloat16")
-    engine, generator = bl.Engine(model, len(LENGTHS), 2048), torch.Generator().manual_seed(0)
+    engine, generator = bl.Engine(model, len(LENGTHS), 2048, "inductor"), torch.Generator().manual_seed(0)
     pool = ThreadPoolExecutor(len(LENGTHS))
 
     def new_prompt(length: int) -> list[int]:

@@ -18,7 +18,7 @@ NEW_TOKENS = 32
 
 def measure(variant: str, length: int) -> None:
     spec = bl.load_spec("jamba-7m").replace(VARIANTS[variant])
-    engine = bl.Engine(bl.build(spec, dtype="bfloat16"), 1, length + NEW_TOKENS, prefix_cache_bytes=0)
+    engine = bl.Engine(bl.build(spec, dtype="bfloat16"), 1, length + NEW_TOKENS, "inductor", prefix_cache_bytes=0)
     ids = torch.randint(spec.vocab_size, (1, length))
     engine.generate(ids[:, :2048], 4)
     with memory_watch(engine.model.device) as resident:

@@ -10,6 +10,7 @@ from blockloom.common.progress import Progress, silent
 
 from .blocks.ops import reference_ops
 from .common.errors import InputError
+from .compile.regions import at_full_speed
 from .engine.engine import Engine
 from .graphs.model import Model
 
@@ -47,6 +48,7 @@ def verify(
     if spec.learned_positions:
         positions = spec.learned_positions - 1 if spec.spout else spec.learned_positions  # a spout takes one
         length = max(1, min(length, positions))
+    backend = at_full_speed(backend)
     engine = Engine(
         model, batch_size, length + 1, backend, prefill_chunk=batch_size * (length // 3 + 2), progress=progress
     )

@@ -4,13 +4,19 @@ Dynamo and Inductor take seconds to import, so the functions that need them impo
 """
 
 import ctypes
+import importlib.util
+import math
+import os
+import shutil
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
-from typing import BinaryIO, TypeAlias
+from types import CodeType, ModuleType, SimpleNamespace
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
@@ -139,6 +145,8 @@ def package_pt2(file: BinaryIO, **contents: object) -> None:
 
 def has_compiler() -> bool:
     """Whether Inductor finds the C++ compiler that it needs. On a GPU, Triton needs one too."""
+    if shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
+        return True  # where Inductor looks first, without the seconds that importing it takes
     from torch._inductor import cpp_builder
 
     try:
@@ -164,9 +172,16 @@ def inductor_modules() -> list[ModuleType]:
 
 def inductor_kernels(module: ModuleType) -> dict[str, Callable[..., None]]:
     """The C++ kernels of such a module, by the names under which it calls them."""
-    return {
-        name: value for name, value in vars(module).items() if name.startswith("cpp_") and hasattr(value, "__self__")
-    }
+    return {name: value for name, value in vars(module).items() if name.startswith("cpp_") and _is_kernel(value)}
+
+
+def _is_kernel(value: object) -> bool:
+    return isinstance(getattr(value, "__self__", None), ModuleType) and getattr(value, "__name__", "") == "kernel"
+
+
+def inductor_kernel_file(value: object) -> Path | None:
+    """The library that holds such a kernel. None for anything else."""
+    return Path(value.__self__.__file__) if _is_kernel(value) else None  # type: ignore[attr-defined]
 
 
 def inductor_kernel_address(kernel: Callable[..., None]) -> int | None:
@@ -176,7 +191,7 @@ def inductor_kernel_address(kernel: Callable[..., None]) -> int | None:
     """
     if not is_tested_release():
         return None
-    function = getattr(ctypes.CDLL(kernel.__self__.__file__), "kernel", None)  # type: ignore[attr-defined]
+    function = getattr(ctypes.CDLL(str(inductor_kernel_file(kernel))), "kernel", None)
     return ctypes.cast(function, ctypes.c_void_p).value if function else None
 
 
@@ -205,8 +220,124 @@ def inductor_overrides(
         yield
 
 
+# Keeping a compiled graph, and running it without the compiler.
+
+
+class Trace(NamedTuple):
+    """What Dynamo read while it traced. Expressions name the function's arguments as `L[...]`, and globals `G[...]`."""
+
+    inputs: list[str]  # the graph's
+    guarded: list[str]  # each value that the trace depends on, apart from builtins and the state of torch's modules
+    shape_conditions: list[str]
+    files: set[str]  # of the code that it ran
+
+
+def current_trace(graph: fx.GraphModule) -> Trace:
+    """For a backend of `torch.compile`, once it has compiled."""
+    context = torch._guards.TracingContext.get()
+    assert context.fake_mode
+    shapes = context.fake_mode.shape_env
+    assert shapes
+    tracked = shapes.tracked_fakes or []
+    conditions = shapes.produce_guards(
+        [item.fake for item in tracked],
+        [item.source for item in tracked],
+        input_contexts=[item.symbolic_context for item in tracked],
+        ignore_static=False,
+    )
+    unchanging = ("G['__builtins", "G['___unnamed_scope", "G['__import_torch")
+    names = {guard.name for guard in context.guards_context.dynamo_guards}
+    return Trace(
+        [node.meta["grapharg"].source.name for node in graph.graph.find_nodes(op="placeholder")],
+        sorted(name for name in names if name and not any(start in name for start in unchanging)),
+        [condition for condition in conditions if "storage_offset" not in condition],  # Dynamo ignores these too
+        {code.co_filename for code in context.traced_code if not _is_generated_init(code)},
+    )
+
+
+def _is_generated_init(code: CodeType) -> bool:
+    """Whether it is the constructor that Python wrote for a dataclass or a named tuple."""
+    return code.co_filename == "<string>" and code.co_name in ("__init__", "<lambda>")
+
+
+def module_behind(alias: str) -> str | None:
+    """The module that Dynamo puts among a function's globals under this name, if it is such a name."""
+    return alias.removeprefix("__import_").replace("_dot_", ".") if alias.startswith("__import_") else None
+
+
+class InductorCall(NamedTuple):
+    """One call of the function `call`, in a module that Inductor generated."""
+
+    source: str  # of the module
+    names: Mapping[str, object]  # its globals
+    inputs: list[object]
+    outputs: Sequence[object]
+
+
+_watching = threading.RLock()
+
+
+@contextmanager
+def inductor_calls() -> Iterator[list[InductorCall]]:
+    """Yields a list that gets the calls that this thread makes meanwhile."""
+    from unittest.mock import patch
+
+    from torch._inductor.output_code import CompiledFxGraph
+
+    calls, thread = [], threading.get_ident()
+
+    def watched(graph: CompiledFxGraph, inputs: list[object]) -> object:
+        given = list(inputs)  # the call empties the list
+        outputs = original(graph, inputs)
+        if threading.get_ident() == thread and (names := getattr(graph.current_callable, "__globals__", None)):
+            calls.append(InductorCall(graph.source_code, names, given, outputs))
+        return outputs
+
+    with _watching:
+        original = CompiledFxGraph.__call__
+        with patch.object(CompiledFxGraph, "__call__", watched):
+            yield calls
+
+
+def inductor_globals() -> dict[str, object]:
+    """Those globals of a generated module for the CPU that can be had without importing Inductor."""
+    native = torch._C._dynamo.guards
+    return {
+        "torch": torch,
+        "math": math,
+        "inf": math.inf,
+        "nan": math.nan,
+        "device": torch.device,
+        "aten": torch.ops.aten,
+        "extern_kernels": SimpleNamespace(mm=torch.mm, bmm=torch.bmm, addmm=torch.addmm),
+        "assert_size_stride": native.assert_size_stride,
+        "empty_strided_cpu": native._empty_strided_cpu,  # type: ignore[attr-defined]
+        "reinterpret_tensor": native._reinterpret_tensor,  # type: ignore[attr-defined]
+    }
+
+
+@cache
+def load_inductor_kernel(library: Path) -> Callable[..., None]:
+    """The kernel in a copy of its `inductor_kernel_file`."""
+    accessor = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(accessor)  # the library reads it as it loads
+    spec = importlib.util.spec_from_file_location(f"{library.stem}.kernel", library)
+    assert spec is not None
+    kernel: Callable[..., None] = importlib.util.module_from_spec(spec).kernel
+    return kernel
+
+
 class OpObserver(TorchDispatchMode):
     """A mode in which `observe` is given each torch op that this thread runs, and must run it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if "torch._dynamo" in sys.modules:
+            _hide_observers_from_dynamo()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way of keeping Dynamo from tracing the mode would import Dynamo
 
     def observe(self, op: Op, arguments: Sequence[object], named: Mapping[str, object]) -> object:
         raise NotImplementedError
@@ -219,3 +350,8 @@ class OpObserver(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # so that compiled code runs inside the mode, and is not compiled again
+
+
+@cache
+def _hide_observers_from_dynamo() -> None:
+    OpObserver.__torch_dispatch__ = torch.compiler.disable(OpObserver.__torch_dispatch__)  # type: ignore[method-assign]

@@ -1,13 +1,17 @@
 """Where compiled code is kept between processes."""
 
 import atexit
+import hashlib
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import platformdirs
+
+from .files import write_file
 
 
 def cache_folder(name: str) -> Path:
@@ -19,6 +23,28 @@ def cache_folder(name: str) -> Path:
         return folder if os.access(folder, os.W_OK) else _temporary(name)
     except OSError:
         return _temporary(name)
+
+
+def write_entry(folder: Path, name: str, content: bytes, suffix: str = "") -> Path:
+    """Write a file whose name is `name`, a dash and the checksum of its content."""
+    path = folder / f"{name}-{_checksum(content)}{suffix}"
+    with suppress(OSError):
+        read_entry(path)
+        return path
+    write_file(path, content, lambda damaged: True)  # nobody else would choose this name
+    return path
+
+
+def read_entry(path: Path) -> bytes:
+    """What `write_entry` wrote. Raises OSError if the file is missing or damaged."""
+    content = path.read_bytes()
+    if not path.stem.endswith(f"-{_checksum(content)}"):
+        raise OSError(f"{path} is damaged")
+    return content
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import cache, partial
 from typing import NamedTuple, cast
 
@@ -14,6 +15,9 @@ from blockloom.graphs.layers import Layer
 from blockloom.graphs.model import PLAIN_CALLS, Calls, Model
 
 from .regions import Compiler, Region, structure
+from .stored_graphs import Result
+
+_CONTEXT_FIELDS = tuple(field.name for field in fields(Context))
 
 
 def has_hooks(*modules: nn.Module | None) -> bool:
@@ -24,8 +28,11 @@ def has_hooks(*modules: nn.Module | None) -> bool:
 
 def _embed(
     model: Model, tokens: Tensor, counts: Tensor, lengths: Tensor, max_length: Tensor, generated: Tensor
-) -> tuple[Tensor, Context]:
-    return PLAIN_CALLS.embed(model, tokens, counts, lengths, max_length, None, generated, None)
+) -> dict[str, Tensor]:
+    """The first layer's input as `x`, and the tensors of its context."""
+    x, context = PLAIN_CALLS.embed(model, tokens, counts, lengths, max_length, None, generated, None)
+    tensors = {name: getattr(context, name) for name in _CONTEXT_FIELDS}
+    return {"x": x} | {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
 
 def _residual(residual: nn.Module, x: Tensor, state: State, context: Context) -> Tensor:
@@ -54,7 +61,7 @@ class CompiledCalls(Calls):
         common = spec.hidden_size, spec.norm, spec.embedding_scale, spec.residual_scale, model.dtype, model.shard
 
         @cache
-        def region(label: str, function: Callable[..., object], *key: Hashable) -> Region:
+        def region(label: str, function: Callable[..., Result], *key: Hashable) -> Region:
             return Region(compiler, label, function, (*common, max_length == 1, *key))
 
         self._embedding = self._head = None
@@ -89,7 +96,8 @@ class CompiledCalls(Calls):
         assert isinstance(generated, Tensor)
         varying = [(tokens, [0, 1]), (counts, [0]), (lengths, [0]), (generated, [0])]
         arguments = model, tokens, counts, lengths, self._max_length, generated
-        return cast(tuple[Tensor, Context], self._embedding(len(tokens), tokens.shape[1], varying, *arguments))
+        tensors = cast(dict[str, Tensor], self._embedding(len(tokens), tokens.shape[1], varying, *arguments))
+        return tensors.pop("x"), Context(**tensors)  # type: ignore[arg-type]
 
     def layer(self, model: Model, layer: Layer, x: Tensor, states: Sequence[State], context: Context) -> Tensor:
         if layer not in self._layers:

@@ -104,7 +104,17 @@ def expose_kernels() -> Iterator[None]:
     for module in torch_internals.inductor_modules():
         if module not in known:
             for name, kernel in torch_internals.inductor_kernels(module).items():
-                setattr(module, name, partial(_call_inductor, kernel))
+                setattr(module, name, exposed(kernel))
+
+
+def exposed(kernel: Callable[..., None]) -> Callable[..., None]:
+    """One of Inductor's kernels, in a form that recordings see."""
+    return partial(_call_inductor, kernel)
+
+
+def unexposed(value: object) -> object:
+    """The kernel that `exposed` was given. Any other value stays as it is."""
+    return value.args[0] if isinstance(value, partial) and value.func is _call_inductor else value
 
 
 def _call_inductor(kernel: Callable[..., None], *arguments: object) -> None:

@@ -1,30 +1,39 @@
 """Compiling a model a region at a time, so that layers with the same block share one graph.
 
 Every region is one full graph. Rows, tokens and cache length are symbolic in it, except that one row and one token
-each get graphs of their own. So a region has at most four graphs, whatever requests come.
+each get graphs of their own. So a region has at most four graphs, whatever requests come. A graph is traced
+once, and then runs from its stored form, in this process and in later ones.
 """
 
+import threading
 import time
 import types
+import warnings
 from collections.abc import Callable, Hashable, Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from blockloom.blocks import torch_internals
 from blockloom.blocks.gpu.runtime import missing_requirement
+from blockloom.blocks.torch_internals import InductorCall, Trace
 from blockloom.blocks.torch_internals import has_compiler as has_compiler
 from blockloom.common.errors import BackendError, InputError
 from blockloom.common.progress import Progress
+from blockloom.graphs.model import Model
 
 from .failures import failure_message
+from .guards import Locals
 from .inductor_cache import with_cache
+from .payback import Payback
 from .recording import expose_kernels
+from .stored_graphs import GraphStore, Result, StoredGraph, storable_trace
 from .tensorrt import check_tensorrt
 
-BACKENDS = ("inductor", "eager", "tensorrt")
+BACKENDS = ("auto", "inductor", "eager", "tensorrt")
 NO_COMPILER = "no C++ compiler was found; for the fast path install g++ or clang++, or name one in the CXX variable"
 
 Profiler = Callable[[str, Callable[[], None]], None]
@@ -55,67 +64,146 @@ def structure(*modules: nn.Module | None) -> Hashable:
     return tuple(map(type, parts)), tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
 
 
+def at_full_speed(backend: str) -> str:
+    """The backend for a job that times or checks compiled code, and so cannot wait for it to pay."""
+    return "inductor" if backend == "auto" else backend
+
+
 class Compiler:
     """What one engine's regions share."""
 
     def __init__(self, backend: str, progress: Progress) -> None:
         self.backend, self.progress = backend, progress
-        self.seconds = 0.0  # spent in the first call of each graph
+        self.seconds = 0.0  # spent compiling graphs, or loading them
         self.profiler: Profiler | None = None
+        self.payback: Payback | None = None  # decides when to compile; None compiles everything at once
+        self.has_given_up = False  # compiling has failed, and the backend allows going on without it
+        self.uncompiled_calls = 0
+        self.ran_compiled = False  # whether the latest call did
+
+    def adapt_to(self, model: Model) -> str:
+        """Returns the backend that the model needs. On a GPU, and among ranks that must agree, `auto` does not wait."""
+        is_on_one_cpu = model.shard.ranks == 1 and all(place.type == "cpu" for place in model.device_map.values())
+        backend = self.backend if is_on_one_cpu else at_full_speed(self.backend)
+        self.payback = (self.payback or Payback()) if backend == "auto" else None
+        return backend
+
+    @property
+    def uses_inductor(self) -> bool:
+        return self.backend in ("auto", "inductor")
 
 
 class Region:
     """A function of a module, run as it is or through the graphs that all regions with the same `key` share."""
 
-    def __init__(self, compiler: Compiler, label: str, function: Callable[..., object], key: Hashable) -> None:
+    def __init__(self, compiler: Compiler, label: str, function: Callable[..., Result], key: Hashable) -> None:
         self.compiler, self.label, self.function, self.key = compiler, label, function, key
-        self.graphs: dict[tuple[bool, bool, int], _Graph] = {}
+        self._graphs: dict[_Case, _Graph] = {}
+        self._traced: set[_Case] = set()  # the cases that have run through Dynamo
+        self._fits: dict[tuple[StoredGraph, object], bool] = {}  # whether a stored graph's guards hold for a module
 
-    def __call__(self, rows: int, tokens: int, varying: Varying, *arguments: object) -> object:
+    def __call__(self, rows: int, tokens: int, varying: Varying, *arguments: object) -> Result:
+        """The first of the `arguments` is the module."""
         if self.compiler.profiler is None:
             return self._run(rows, tokens, varying, arguments)
         results = []
         self.compiler.profiler(self.label, lambda: results.append(self._run(rows, tokens, varying, arguments)))
         return results[0]
 
-    def _run(self, rows: int, tokens: int, varying: Varying, arguments: tuple[object, ...]) -> object:
-        if self.compiler.backend != "inductor":
-            return self.function(*arguments)
+    def _run(self, rows: int, tokens: int, varying: Varying, arguments: tuple[object, ...]) -> Result:
+        compiler = self.compiler
+        result = self._run_compiled(rows, tokens, varying, arguments) if compiler.uses_inductor else None
+        compiler.ran_compiled = result is not None
+        if result is not None:
+            return result
+        compiler.uncompiled_calls += 1
+        return self.function(*arguments)
+
+    def _run_compiled(self, rows: int, tokens: int, varying: Varying, arguments: tuple[object, ...]) -> Result | None:
+        """None if no graph is stored, and it is too early to compile one."""
+        compiler, case = self.compiler, _Case(rows == 1, tokens == 1, torch.get_num_threads())
+        if case not in self._graphs:
+            start = time.perf_counter()
+            self._graphs[case] = _shared_graph(self.function, self.key, case)
+            compiler.seconds += time.perf_counter() - start if self._graphs[case].store.graphs else 0
+        graph, local = self._graphs[case], dict(zip(self.function.__code__.co_varnames, arguments, strict=False))
+        for stored in graph.store.graphs:
+            if (stored, arguments[0]) not in self._fits:
+                self._fits[stored, arguments[0]] = stored.guards.fits_module(local)
+            if self._fits[stored, arguments[0]] and stored.guards.fits_call(local):
+                return stored(local)
+
+        if compiler.payback is None:
+            return self._run_traced(case, varying, local)
+        if compiler.has_given_up or not compiler.payback.is_due(case, self.label, rows * tokens):
+            return None
+        try:
+            check_backend("inductor", torch.device("cpu"))
+            return self._run_traced(case, varying, local)
+        except BackendError as error:
+            compiler.has_given_up = True
+            warnings.warn(f"The engine goes on uncompiled, and more slowly: {error}", stacklevel=1)
+            return None
+
+    def _run_traced(self, case: "_Case", varying: Varying, local: Locals) -> Result:
         for tensor, axes in varying:  # every time, since `torch.compiler.reset` may make any call the first
             for axis in axes:
                 if tensor.shape[axis] > 1:
                     torch_internals.mark_dynamic(tensor, axis)
-        case = rows == 1, tokens == 1, torch.get_num_threads()
-        if graph := self.graphs.get(case):
-            return graph.run(*arguments)
-
-        graph, start = _shared_graph(self.function, self.key, *case), time.perf_counter()
-        if not graph.compilations:
-            self.compiler.progress(f"Compiling {self.label} for {'decode' if tokens == 1 else 'prefill'}")
-        elif graph.compilations > 3:  # engines differ in something that the key misses: stay clear of Dynamo's limit
-            graph = _Graph(self.function, tokens == 1)
-        runs = graph.runs
+        graph, start = self._graphs[case], time.perf_counter()
+        if case not in self._traced:
+            if not graph.compilations:
+                self.compiler.progress(f"Compiling {self.label} for {'decode' if case.one_token else 'prefill'}")
+            elif graph.compilations > 3:  # engines differ in what the key misses: stay clear of Dynamo's limit
+                graph = self._graphs[case] = _Graph(self.function, case, graph.store)
+        runs, compilations = graph.runs, graph.compilations
         try:
-            result = graph.run(*arguments)
+            result = graph.run(local)
         except torch_internals.compile_error() as error:
             reason = failure_message(error)
             raise BackendError(f'{self.label} did not compile ({reason}); backend="eager" runs it as it is') from error
-        if graph.runs == runs:
-            raise BackendError('torch.compile is switched off in this process; switch it on, or use backend="eager"')
-        self.graphs[case] = graph
-        self.compiler.seconds += time.perf_counter() - start
+        if graph.runs == runs and case not in self._traced:  # it has run all the same, so it must not run again
+            if self.compiler.payback is None:
+                raise BackendError(
+                    'torch.compile is switched off in this process; switch it on, or use backend="eager"'
+                )
+            self.compiler.has_given_up = True
+            self.compiler.uncompiled_calls += 1
+        self._traced.add(case)
+        if graph.compilations > compilations:
+            self.compiler.seconds += time.perf_counter() - start
         return result
 
 
+class _Case(NamedTuple):
+    one_row: bool
+    one_token: bool
+    threads: int
+
+
 class _Graph:
-    def __init__(self, function: Callable[..., object], one_token: bool) -> None:
-        # Naming the threads puts them in the key of Inductor's cache. Its code for one thread is wrong on more.
-        threads = {"cpp.threads": torch.get_num_threads()}
-        self.options = _OPTIONS | threads | (_ONE_TOKEN if one_token else _MANY_TOKENS)
+    """A function under `torch.compile`. What that compiles goes to the `store`."""
+
+    def __init__(self, function: Callable[..., Result], case: _Case, store: GraphStore) -> None:
+        self.function, self.store = function, store
+        self.options = _OPTIONS | (_ONE_TOKEN if case.one_token else _MANY_TOKENS)
         self.compilations = self.runs = 0
+        self._first_runs: dict[int, tuple[Trace, InductorCall | None]] = {}  # by thread
+
+    def run(self, local: Locals) -> Result:
+        try:
+            result = self._compiled(*local.values())
+        finally:
+            first_run = self._first_runs.pop(threading.get_ident(), None)
+        if first_run is not None:
+            self.store.add(*first_run, local, result)
+        return result
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Result]:
         # Dynamo stops after eight graphs for one code object, so each graph gets a code object of its own.
-        private = types.FunctionType(function.__code__.replace(), function.__globals__)
-        self.run = torch.compile(private, fullgraph=True, dynamic=False, backend=self._inductor)
+        private = types.FunctionType(self.function.__code__.replace(), self.function.__globals__)
+        return torch.compile(private, fullgraph=True, dynamic=False, backend=self._inductor)
 
     def _inductor(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
         try:
@@ -125,16 +213,22 @@ class _Graph:
             torch_internals.clear_inductor_memory()
             raise
         self.compilations += 1
+        unstored = storable_trace(graph, inputs)
 
         def run(*arguments: object) -> object:
+            nonlocal unstored
             self.runs += 1
-            return compiled(*arguments)
+            if (trace := unstored) is None:
+                return compiled(*arguments)
+            unstored = None
+            with torch_internals.inductor_calls() as calls:
+                outputs = compiled(*arguments)
+            self._first_runs[threading.get_ident()] = trace, calls[0] if len(calls) == 1 else None
+            return outputs
 
         return run
 
 
 @lru_cache(maxsize=512)
-def _shared_graph(
-    function: Callable[..., object], key: Hashable, one_row: bool, one_token: bool, threads: int
-) -> _Graph:
-    return _Graph(function, one_token)
+def _shared_graph(function: Callable[..., Result], key: Hashable, case: _Case) -> _Graph:
+    return _Graph(function, case, GraphStore(function, (key, case)))

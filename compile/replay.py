@@ -28,6 +28,7 @@ class CapturedStep:
 
     `state` holds every tensor that the step both reads and overwrites. The next call may overwrite what one returns.
     Ranks that run the step together must run it equally often, so each decision goes through `agree`.
+    A run during which `uncompiled_calls` rises does not count, since the step is not yet in its final form.
     """
 
     def __init__(
@@ -36,7 +37,9 @@ class CapturedStep:
         state: Sequence[Tensor],
         capture: Callable[[Step], Capture],
         agree: Callable[[bool], bool] = bool,
+        uncompiled_calls: Callable[[], int] = int,
     ) -> None:
+        self.uncompiled_calls = uncompiled_calls
         self.step, self.state, self.capture, self.agree = step, state, capture, agree
         self.captured: Capture | None = None
         self.has_run = self.refused = False
@@ -47,7 +50,8 @@ class CapturedStep:
             return self.captured.result
         if self.has_run and not self.refused:
             return self._capture()
-        result, self.has_run = self.step(), True
+        before, result = self.uncompiled_calls(), self.step()
+        self.has_run = self.uncompiled_calls() == before
         return result
 
     def _capture(self) -> Tensor:

@@ -232,7 +232,7 @@ class Core:
                 "the engine runs the model's layers and never calls the model itself, so a forward hook on the whole "
                 "model would not fire: put it on a part, such as model.layers[0] or model.head"
             )
-        check_backend(self.compiler.backend, model.device)
+        check_backend(self.compiler.adapt_to(model), model.device)
         if hasattr(self, "runner"):
             self.close()
             del (

@@ -41,7 +41,8 @@ class Engine:
     """Runs `model` for any number of callers, `max_batch_size` sequences of up to `max_length` tokens at a time.
 
     It shares the model's weights, except those that it quantises, and follows changes to them. It changes nothing in
-    the model. Graphs are compiled when they are first needed, and `progress` is told of each.
+    the model. By default it runs uncompiled until compiling is worth the wait; `backend="inductor"` compiles each graph
+    when it is first needed. `progress` is told of each compilation.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Engine:
         model: Model,
         max_batch_size: int = 8,
         max_length: int = 4096,
-        backend: str = "inductor",
+        backend: str = "auto",
         quantize: Quantize = None,
         *,
         tokenizer: Tokenizer | None = None,
@@ -107,8 +108,13 @@ class Engine:
 
     @property
     def compile_seconds(self) -> float:
-        """The time spent compiling so far."""
+        """The time spent compiling graphs so far, or loading stored ones."""
         return self._core.compiler.seconds
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the latest step ran compiled."""
+        return self.backend == "tensorrt" or self._core.compiler.ran_compiled
 
     def clear_prefixes(self) -> None:
         """Drop all saved prefixes."""

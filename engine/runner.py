@@ -74,7 +74,7 @@ class ModelRunner:
     def _capture_class(self) -> Callable[[Step], Capture] | None:
         """A replay runs no Python, and so no hook, and it cannot span devices."""
         model, device = self.model, self.model.device
-        if self.compiler.backend != "inductor" or self.has_hooks or len(set(model.device_map.values())) > 1:
+        if not self.compiler.uses_inductor or self.has_hooks or len(set(model.device_map.values())) > 1:
             return None
         if device.type == "cuda":
             return partial(CudaGraph, device=device, others=weakref.WeakSet())
@@ -218,7 +218,7 @@ class ModelRunner:
         if captured is None:
             cache = self._rows(0, advanced_rows)
             state = [self._chosen, cache.lengths, *cache.recurrent_tensors()]
-            captured = CapturedStep(step, state, self.capture, self._agree)
+            captured = CapturedStep(step, state, self.capture, self._agree, lambda: self.compiler.uncompiled_calls)
             if len(self.steps) >= _KEPT_STEPS and not self.rounds_rows:
                 del self.steps[next(iter(self.steps))]
         self.steps[key] = captured

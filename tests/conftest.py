@@ -1,8 +1,11 @@
 import os
 import signal
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from blockloom.compile import stored_graphs
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -14,3 +17,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # A shell starts a background job with SIGINT ignored, and then no test could press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_graph_store(tmp_path_factory):
+    """Graphs that earlier runs have stored must not decide which path a test takes."""
+    folder = tmp_path_factory.mktemp("graphs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stored_graphs, "cache_folder", lambda name: folder)
+        yield

@@ -56,7 +56,7 @@ class BlockloomLM(TemplateLM):
         device: Device | None = None,
         parallelize: bool = False,
         quantize: Quantize = None,
-        backend: str = "inductor",
+        backend: str = "auto",
         max_length: int | None = None,
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
@@ -86,7 +86,7 @@ class BlockloomLM(TemplateLM):
             self.model = load(pretrained, dtype, device, quantize, revision=revision)
         self._device = self.model.device
         # `self.backend` is the harness's own attribute, and `causal` is a value that it takes for the `hf` model.
-        self.engine_backend = "inductor" if backend in ("default", "causal") else backend
+        self.engine_backend = "auto" if backend in ("default", "causal") else backend
 
         if tokenizer is None:
             tokenizer = self.model.own_tokenizer()

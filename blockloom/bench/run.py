@@ -21,7 +21,7 @@ from blockloom.common.arguments import require_count
 from blockloom.common.errors import BackendError, InputError
 from blockloom.common.progress import Progress, silent
 from blockloom.compile.quantize import Quantize
-from blockloom.compile.regions import check_backend
+from blockloom.compile.regions import at_full_speed, check_backend
 from blockloom.compile.sharding.device_map import DeviceMap, MaxMemory
 from blockloom.compile.sharding.layout import Layout, LayoutOptions
 from blockloom.engine import Engine
@@ -102,6 +102,7 @@ def benchmark(
     place = source.device if isinstance(source, Model) else resolve_device(layout.device)
     if device_map is not None:  # the first accelerator stands for all, as the layers run in turn
         place = torch.accelerator.current_accelerator(check_available=True) or place
+    backend = at_full_speed(backend)
     check_backend(backend, place)
     rows, length = max(batch_sizes), max(contexts) + max(new_tokens, 3)
 

@@ -36,7 +36,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, recall by distance and, with --against, the difference from a teacher."""
-    backend = options.set_up(backend, device, threads)
+    backend = options.set_up(backend, device, threads, default="auto")
 
     from blockloom import evaluation
     from blockloom.common.files import require_plottable

@@ -21,7 +21,9 @@ Sets = Annotated[list[str] | None, Option("--set", metavar="PATH=VALUE", help="O
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. A checkpoint keeps its own by default.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
-Backend = Annotated[str | None, Option(help="inductor (the default, where it can run), eager or tensorrt.")]
+Backend = Annotated[
+    str | None, Option(help="auto compiles once that pays, inductor at once, eager never; or tensorrt.")
+]
 Quantise = Annotated[str | None, Option("--quantize", help="int8, int8-all, or overrides such as ssm=int8,head=none.")]
 Speculate = Annotated[
     str | None,
@@ -115,7 +117,7 @@ def integers(option: str, texts: list[str]) -> list[int]:
         raise InputError(f"{option} takes whole numbers, such as 1,2,8, not {' '.join(texts)!r}") from None
 
 
-def set_up(backend: str | None, device: str, threads: int | None) -> str:
+def set_up(backend: str | None, device: str, threads: int | None, default: str = "inductor") -> str:
     """Apply the thread count, and return the backend: eager, with a hint, where the default cannot run."""
     import torch
 
@@ -131,5 +133,5 @@ def set_up(backend: str | None, device: str, threads: int | None) -> str:
     if backend is None and not has_compiler():
         note(f"Running uncompiled: {NO_COMPILER}.")
         backend = "eager"
-    check_backend(backend or "inductor", place)
-    return backend or "inductor"
+    check_backend(backend or default, place)
+    return backend or default

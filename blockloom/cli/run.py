@@ -71,7 +71,7 @@ def generate(
         raise InputError(f"{spout}: holds no spout vector; write one as a list of numbers")
     load_spec(source, revision=revision)  # a bad source fails here, before torch is imported
     where = options.placement(device, tensor_parallel, expert_parallel, device_map, max_memory)
-    backend = options.set_up(backend, device, threads)
+    backend = options.set_up(backend, device, threads, default="auto")
 
     from blockloom.compile.sharding.collectives import broadcast_text
     from blockloom.engine import Engine, GenerateOptions
@@ -119,6 +119,8 @@ def generate(
         return
     if as_json:
         new = {"tokens": [int(step) for step in pieces]} if text is None else {"text": "".join(pieces)}
+        if backend == "auto":
+            backend = "inductor" if engine.is_compiled else "eager"
         print_json({"model": model.spec.name, "backend": backend, "prompt_tokens": len(tokens)} | new)
         return
     for number, piece in enumerate(pieces):

@@ -53,7 +53,7 @@ def evaluate(
     dtype: Dtype | None = None,
     device: Device | None = None,
     quantize: Quantize = None,
-    backend: str = "inductor",
+    backend: str = "auto",
     progress: Progress = silent,
 ) -> Evaluation:
     """Measure a model, or a list of them, on the first `max_tokens` tokens of `data`.

@@ -17,7 +17,7 @@ from pydantic import JsonValue, ValidationError
 from blockloom.common.errors import InputError
 from blockloom.common.hub import Source
 from blockloom.common.progress import Progress, silent
-from blockloom.compile.regions import check_backend
+from blockloom.compile.regions import at_full_speed, check_backend
 from blockloom.data import Corpus, Data
 from blockloom.data.encoding import Encoder
 from blockloom.engine import Engine
@@ -91,6 +91,7 @@ def hybridize(
 
     progress("Loading the teacher")
     teacher = open_teacher(source, revision, dtype, device, settings.distils)
+    backend = at_full_speed(backend)
     check_backend(backend, teacher.device)
     if settings.format == "gguf":
         require_gguf_tokenizer(teacher)

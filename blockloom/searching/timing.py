@@ -11,6 +11,7 @@ import torch
 from blockloom import blocks, engine, graphs
 from blockloom import compile as compiling
 from blockloom.common.progress import Progress
+from blockloom.compile.regions import at_full_speed
 from blockloom.engine import Engine
 from blockloom.engine.profiling import decode_seconds, seconds
 from blockloom.models import build
@@ -35,6 +36,7 @@ class Stopwatch:
 
     def __init__(self, spec: ModelSpec, load: Workload, device: torch.device, backend: str, progress: Progress) -> None:
         model = build(spec, dtype=load.dtype, device=device)
+        backend = at_full_speed(backend)
         self.engine = Engine(model, load.batch_size, load.context, backend, prefix_cache_bytes=0, progress=progress)
         self.load, self.device, self.generator = load, device, torch.Generator().manual_seed(0)
         for _ in range(2):  # the first run compiles, and the second records

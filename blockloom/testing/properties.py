@@ -124,7 +124,7 @@ def _engine_equals_the_model(spec: ModelSpec, batch: ModelInputs, draw: Draw) ->
 
 def _compiled_equals_eager(spec: ModelSpec, batch: ModelInputs, draw: Draw) -> None:
     model = _model(spec, torch.float32)
-    engine = Engine(model, 3, 12)
+    engine = Engine(model, 3, 12, "inductor")
     expected = model(**batch.inputs()).logits[batch.attention_mask]
     for _ in range(3):  # compiled, captured, replayed
         assert_close(engine.logits(**batch.inputs(), decode_last=4)[batch.attention_mask], expected)

@@ -126,7 +126,7 @@ def test_a_replaying_engine_follows_hooks_and_moved_memory(model):
         def hook(self, module, given, output):
             self.tokens += output.shape[1]
 
-    engine, recorder = bl.Engine(model, 1, 30), Recorder()
+    engine, recorder = bl.Engine(model, 1, 30, "inductor"), Recorder()
     expected = engine.generate(PROMPT, 9)
     handle = model.layers[1].ffn.block.register_forward_hook(recorder.hook)
     for calls in (1, 2):

@@ -48,18 +48,18 @@ class TestOneMixture:
                 options = {"temperature": length % 2 * 0.9, "top_k": length % 7, "top_p": 1 - length / 99, "seed": seed}
                 prompt = tokens(rows, length, seed)
                 assert torch.equal(compiled.generate(prompt, 4, **options), eager.generate(prompt, 4, **options))
-        bl.Engine(model, 7, 33).generate(tokens(6, 9), 3)
+        bl.Engine(model, 7, 33, "inductor").generate(tokens(6, 9), 3)
         assert graphs() == before
 
     def test_the_first_call_and_every_replay_agree(self, model):
-        engine, batch = bl.Engine(model, 3, 80), mixed_batch()
+        engine, batch = bl.Engine(model, 3, 80, "inductor"), mixed_batch()
         expected = bl.Engine(model, 3, 80, "eager").generate(**batch.inputs(), max_new_tokens=9)
         for _ in range(3):
             assert torch.equal(engine.generate(**batch.inputs(), max_new_tokens=9), expected)
             engine.generate(tokens(3, 11), 20)
 
     def test_results_outlive_later_replays(self, model):
-        engine, prompt = bl.Engine(model, 2, 80), tokens(2, 5)
+        engine, prompt = bl.Engine(model, 2, 80, "inductor"), tokens(2, 5)
         kept, steps = engine.logits(prompt, decode_last=5), list(engine.stream(prompt, 5))
         expected = engine.generate(prompt, 5)[:, 5:]
         engine.generate(tokens(2, 9, seed=1), 9)
@@ -68,15 +68,15 @@ class TestOneMixture:
 
     @pytest.mark.skipif(not SUPPORTED, reason="this processor runs the portable ops")
     def test_a_decode_step_is_one_call(self, model):
-        engine = bl.Engine(model, 2, 80)
+        engine = bl.Engine(model, 2, 80, "inductor")
         engine.generate(tokens(2, 5), 4)
         assert len(runner_of(engine).steps["decode", 2, True].captured.steps) == 1
 
     def test_the_callers_modes_compile_nothing_and_stay_as_they_were(self, model):
-        engine, environment = bl.Engine(model, 2, 80), dict(os.environ)
+        engine, environment = bl.Engine(model, 2, 80, "inductor"), dict(os.environ)
         expected, before = engine.generate(tokens(2, 5), 4), graphs()
         with torch.inference_mode(), torch.autocast("cpu"):
-            assert torch.equal(bl.Engine(model, 2, 80).generate(tokens(2, 5), 4), expected)
+            assert torch.equal(bl.Engine(model, 2, 80, "inductor").generate(tokens(2, 5), 4), expected)
         for _ in engine.stream(tokens(2, 5), 2):
             assert torch.is_grad_enabled()
         assert graphs() == before
@@ -87,7 +87,7 @@ class TestOneMixture:
 
     def test_weights_that_change_or_move_are_followed(self):
         model, prompt = random_model(mixture(), torch.float32), tokens(2, 5)
-        engine = bl.Engine(model, 2, 80)
+        engine = bl.Engine(model, 2, 80, "inductor")
         first = engine.generate(prompt, 9)
         with torch.no_grad():
             model.share_memory().embedding.weight.neg_()
@@ -96,8 +96,8 @@ class TestOneMixture:
         assert not torch.equal(first, expected)
 
     def test_a_deleted_engine_frees_its_cache_at_once(self, model):
-        bl.Engine(model, 2, 80).generate(tokens(2, 5), 4)  # what compiling holds on to is not under test
-        engine = bl.Engine(model, 2, 80)
+        bl.Engine(model, 2, 80, "inductor").generate(tokens(2, 5), 4)  # what compiling holds on to is not under test
+        engine = bl.Engine(model, 2, 80, "inductor")
         engine.generate(tokens(2, 5), 4)
         cache = weakref.ref(runner_of(engine).cache)
         gc.disable()
@@ -107,10 +107,17 @@ class TestOneMixture:
         finally:
             gc.enable()
 
+    def test_every_graph_runs_from_its_stored_form(self, model, monkeypatch):
+        expected = bl.Engine(model, 2, 80, "inductor").generate(tokens(2, 5), 4)
+        monkeypatch.setattr(regions, "_shared_graph", regions._shared_graph.__wrapped__)  # as in a new process
+        engine = bl.Engine(model, 4, 50)
+        assert torch.equal(engine.generate(tokens(2, 5), 4), expected)
+        assert runner_of(engine).compiler.uncompiled_calls == 0
+
     def test_depth_adds_no_graphs_for_blocks(self, model):
-        bl.Engine(model, 2, 80).generate(tokens(2, 5), 2)
+        bl.Engine(model, 2, 80, "inductor").generate(tokens(2, 5), 2)
         deep, compiled = random_model(mixture({"num_layers": 8}), torch.float32), []
-        bl.Engine(deep, 2, 80, progress=compiled.append).generate(tokens(2, 5), 2)
+        bl.Engine(deep, 2, 80, "inductor", progress=compiled.append).generate(tokens(2, 5), 2)
         assert compiled == []
 
 
@@ -119,7 +126,7 @@ class TestOneMixture:
 def test_windows_by_head_compile_and_decode_in_one_call():
     block = AttentionSpec(num_heads=6, num_kv_heads=3, window=5, sink_tokens=2, global_kv_heads=1, rope=True)
     model, ids = random_model(stack(block), torch.float32), tokens(1, 30)
-    engine = bl.Engine(model, 1, 40, prefill_chunk=9)
+    engine = bl.Engine(model, 1, 40, "inductor", prefill_chunk=9)
     assert_close(engine.logits(ids, decode_last=12), model(ids).logits)
     assert len(runner_of(engine).steps["decode", 1, True].captured.steps) == 1
 
@@ -138,35 +145,37 @@ def test_narrow_weights_pass_verification(dtype, quantize, ffn):
 def test_a_dozen_specs_all_stay_compiled():
     for size in range(1, 13):
         model, before = random_model(stack(MLPSpec(intermediate_size=size, gated=False), size), torch.float32), graphs()
-        assert_close(bl.Engine(model, 1, 8).logits(tokens(1, 3), decode_last=3), model(tokens(1, 3)).logits)
+        assert_close(bl.Engine(model, 1, 8, "inductor").logits(tokens(1, 3), decode_last=3), model(tokens(1, 3)).logits)
         assert graphs() > before
 
 
 def test_an_uncompiled_run_is_never_passed_off_as_compiled():
     model = random_model(stack(MLPSpec(intermediate_size=99)), torch.float32)
     with torch.compiler.set_stance("force_eager"), pytest.raises(bl.BackendError, match="switched off"):
-        bl.Engine(model).generate(tokens(1, 3), 2)
+        bl.Engine(model, backend="inductor").generate(tokens(1, 3), 2)
 
 
 @pytest.mark.slow
 def test_a_second_process_reuses_the_cache(tmp_path):
     program = """
+import sys
 import blockloom as bl
-from torch._dynamo.utils import counters
 blocks, schedule = {"f": {"kind": "mlp", "intermediate_size": 9}}, {"ffn": [{"use": "f"}]}
 model = bl.build({"vocab_size": 50, "hidden_size": 8, "num_layers": 1, "blocks": blocks, "schedule": schedule})
-print(bl.Engine(model).logits([[1, 2, 3]], decode_last=3).sum().item(), counters["inductor"]["fxgraph_cache_miss"])
+engine = bl.Engine(model, backend=sys.argv[1])
+total = engine.logits([[1, 2, 3]], decode_last=3).sum().item()
+print(total, engine.is_compiled, any(name in sys.modules for name in ("torch._dynamo", "torch._inductor", "numba")))
 """
 
-    def run():
+    def run(backend):
         environment = os.environ | {"BLOCKLOOM_CACHE_DIR": str(tmp_path)}
-        done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+        done = subprocess.run([sys.executable, "-c", program, backend], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.split()
 
-    result, misses = run()
-    assert int(misses) > 0
-    assert run() == [result, "0"]
+    result, is_compiled, used_a_compiler = run("inductor")
+    assert (is_compiled, used_a_compiler) == ("True", "True")
+    assert run("auto") == [result, "True", "False"]
 
 
 @pytest.mark.slow
@@ -179,7 +188,7 @@ def test_a_graph_that_was_cached_for_one_thread_is_not_run_by_two():
     try:
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            engine = bl.Engine(model, 1, 16)
+            engine = bl.Engine(model, 1, 16, "inductor")
             with torch.no_grad():
                 runner_of(engine).prefill(0, [tokens(1, 3)[0].numpy()], [None])
             assert runner_of(engine).cache.lengths.tolist() == [3]

@@ -109,7 +109,7 @@ def test_ctrl_c_while_the_compiler_runs_is_forgotten(recurrent, monkeypatch, tmp
             raise KeyboardInterrupt
         build(lock, builders)
 
-    engine = bl.Engine(recurrent, 2, 20)
+    engine = bl.Engine(recurrent, 2, 20, "inductor")
     monkeypatch.setattr(inductor_cache, "cache_folder", lambda name: tmp_path)  # empty, so that it must compile
     with monkeypatch.context() as patch:
         patch.setattr(codecache, "_worker_compile_cpp", killed)
@@ -122,7 +122,7 @@ def test_ctrl_c_while_the_compiler_runs_is_forgotten(recurrent, monkeypatch, tmp
 @pytest.mark.xdist_group("recurrent")
 def test_ctrl_c_while_a_step_is_recorded_or_replayed_harms_nothing(recurrent, monkeypatch):
     monkeypatch.setattr(core, "_REPEAT_SECONDS", math.inf)  # or the clock would decide how many moments a run has
-    interrupt_throughout(lambda: bl.Engine(recurrent, 2, 20), "generate", ["generate", "stream"], 40)
+    interrupt_throughout(lambda: bl.Engine(recurrent, 2, 20, "inductor"), "generate", ["generate", "stream"], 40)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Compiling on machines as they come: odd paths, other processes, a broken compiler, a container's CPU quota."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,7 @@ def test_awkward_paths_a_users_files_and_a_suspended_neighbour(tmp_path):
     assert notes.read_text() == "mine"
 
     # As if a process had been suspended while it built the kernels: it holds their locks, and they don't exist yet.
+    shutil.rmtree(cache / "graphs")
     libraries = list(cache.rglob("*.main.so"))
     locks = [filelock.FileLock(cache / "inductor" / "locks" / f"{path.name.split('.')[0]}.lock") for path in libraries]
     assert locks

@@ -164,7 +164,7 @@ def a_rank_reads_and_holds_half(folder):
 @check
 def compiled_and_replayed_steps_equal_one_process(folder):
     part, ids = bl.load(folder / "small", tensor_parallel=2), tokens(1, 8)
-    engine = bl.Engine(part, 1, 8)
+    engine = bl.Engine(part, 1, 8, "inductor")
     assert_close(engine.logits(ids, decode_last=8), bl.load(folder / "small")(ids).logits)
     runner = runner_of(engine)
     assert runner.capture is None or runner.steps["decode", 1, True].captured is not None
