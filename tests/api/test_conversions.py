@@ -34,6 +34,7 @@ SPEC = {
 RECURRENT = [
     {"kind": "gated_delta", "num_heads": 4, "head_dim": 8},
     {"kind": "gated_delta", "num_heads": 6, "num_key_heads": 2, "head_dim": 5, "value_dim": 12, "conv_size": 1},
+    {"kind": "kda", "num_heads": 4, "head_dim": 8},
     {"kind": "mamba2", "num_heads": 4, "head_dim": 8, "num_groups": 4, "state_size": 8},
     {"kind": "mamba2", "num_heads": 3, "state_size": 16, "bias": True, "min_step": 0.01, "max_step": 0.5},
 ]

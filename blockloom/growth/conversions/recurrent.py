@@ -1,4 +1,4 @@
-"""From attention to Gated DeltaNet and to Mamba-2.
+"""From attention to Gated DeltaNet, KDA and Mamba-2.
 
 Copied projections alone do more harm than a block that outputs zero. So the start is calibrated: each head begins as
 a decaying average of its teacher's values, over the distance at which the teacher attends, and the output projection
@@ -7,13 +7,15 @@ is fitted to the teacher's output.
 Shapes: W hidden size. A projection is held as rows [..., W + 1], whose last column is the bias.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange, reduce
 from torch import Tensor
 
-from blockloom.blocks import Attention, GatedDelta, Mamba2
+from blockloom.blocks import KDA, Attention, GatedDelta, Mamba2
 from blockloom.specs import BlockSpec, ModelSpec
 from blockloom.specs.kinds import AttentionSpec
 from blockloom.specs.kinds.mamba2 import ProjectionScales
@@ -31,10 +33,13 @@ _CONV_NOISE = 0.02  # the share of the convolution's fresh weights that stays, s
 
 
 @register_conversion("attention", "gated_delta")
+@register_conversion("attention", "kda")
 @register_conversion("attention", "mamba2")
 def to_recurrent(old: AttentionSpec, new: BlockSpec, model: ModelSpec) -> Conversion:
-    fill = _to_gated_delta if new.kind == "gated_delta" else _to_mamba2
-    return Conversion(fill, "from attention", [f"{new.kind} approximates the attention it replaces"], calibrated=True)
+    fills: dict[str, Callable[..., None]] = {"gated_delta": _to_gated_delta, "kda": _to_kda, "mamba2": _to_mamba2}
+    return Conversion(
+        fills[new.kind], "from attention", [f"{new.kind} approximates the attention it replaces"], calibrated=True
+    )
 
 
 @dataclass
@@ -61,6 +66,21 @@ def _to_gated_delta(source: Attention, target: GatedDelta, inputs: Tensor) -> No
 
     vectors = by_key_head(start.queries, start.keys, start.values, start.gates)
     assign_rows(target.in_proj, torch.cat([vectors, by_key_head(betas, time_steps)]), inputs)
+    _set_decay(target, start.decay_rates, steps=start.decay_rates)
+    _finish(source, target, inputs, attended)
+
+
+def _to_kda(source: Attention, target: KDA, inputs: Tensor) -> None:
+    """The decays and the gate start as constants: the first of their low-rank projections is fresh, the second zero."""
+    spec = target.spec
+    attended = inputs_of(source.out, source, inputs)
+    start = _calibrate(source, inputs, attended, spec.num_heads, spec.channels, spec.channels)
+    betas = start.keys.new_zeros(spec.num_heads, start.keys.shape[1])
+    betas[:, -1] = _BETA_LOGIT
+    fresh = F.pad(target.in_proj.values()[-2 * spec.rank :], (0, 1))
+    assign_rows(target.in_proj, torch.cat([start.queries, start.keys, start.values, betas, fresh]), inputs)
+    target.dt_proj.weight.zero_()
+    target.gate_proj.weight.zero_()
     _set_decay(target, start.decay_rates, steps=start.decay_rates)
     _finish(source, target, inputs, attended)
 
@@ -147,13 +167,14 @@ def _resized(rows: Tensor, wanted: int) -> Tensor:
     return resized
 
 
-def _set_decay(target: GatedDelta | Mamba2, rates: Tensor, steps: Tensor) -> None:
-    """Both blocks decay at the rate `exp(A_log) * softplus(dt_bias)`, whose second factor is the time step."""
-    target.dt_bias.copy_(steps + torch.log(-torch.expm1(-steps)))  # the inverse of the softplus
+def _set_decay(target: GatedDelta | KDA | Mamba2, rates: Tensor, steps: Tensor) -> None:
+    """The blocks decay at the rate `exp(A_log) * softplus(dt_bias)`, whose second factor is the time step."""
+    biases = steps + torch.log(-torch.expm1(-steps))  # the inverse of the softplus
+    target.dt_bias.view(len(steps), -1).copy_(biases.unsqueeze(1))  # KDA has one for each channel of a head
     target.A_log.copy_((rates / steps).log())
 
 
-def _finish(source: Attention, target: GatedDelta | Mamba2, inputs: Tensor, attended: Tensor) -> None:
+def _finish(source: Attention, target: GatedDelta | KDA | Mamba2, inputs: Tensor, attended: Tensor) -> None:
     """Make the convolution pass on the current token, copy the output projection, and then fit it."""
     target.conv_weight.mul_(_CONV_NOISE)
     target.conv_weight[-1] += 1
