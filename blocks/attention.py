@@ -1,5 +1,7 @@
 """Softmax attention over the static cache. H is the number of query heads, G of key heads, d their size."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,7 +16,17 @@ from .ops.dispatch import fuses_on_cpu
 from .rope import apply_rope
 from .window import Ring
 
+_KV = tuple[Tensor, Tensor] | None  # this call's keys and values [B, T, G, d]; None if they are another layer's
 _Attended = tuple[Tensor, Tensor | None]  # the values [B, T, H, d], and the weights if the caller records them
+
+
+class _Entries(NamedTuple):
+    """What queries attend to."""
+
+    keys: Tensor  # [B, G, S, d]
+    values: Tensor
+    visible: ops.Visible
+    ring: Ring | None  # the window, if `visible` applies one
 
 
 @register_block(AttentionSpec)
@@ -25,9 +37,10 @@ class Attention(Block):
         super().__init__(spec, width, eps)
         self.heads, self.kv_heads, self.head_size = spec.num_heads, spec.kv_heads, spec.head_size(width)
         self.qkv = Linear(width, spec.projected_heads * self.head_size, spec.bias)
+        has_norms = spec.qk_norm, spec.qk_norm and spec.kv_from is None
         self.q_norm, self.k_norm = (
-            Norm(size, eps, zero_centered=spec.qk_norm_zero_centered) if spec.qk_norm else nn.Identity()
-            for size in spec.qk_norm_sizes(width)
+            Norm(size, eps, zero_centered=spec.qk_norm_zero_centered) if has_norm else nn.Identity()
+            for size, has_norm in zip(spec.qk_norm_sizes(width), has_norms, strict=True)
         )
         self.sink_logits = nn.Parameter(torch.empty(self.heads)) if spec.sink_logits else None
         self.out = Linear(self.heads * self.head_size, width, spec.has_out_bias)
@@ -38,19 +51,25 @@ class Attention(Block):
 
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         spec, size = self.spec, self.head_size
-        heads = [2 * self.heads if spec.output_gate else self.heads, self.kv_heads, self.kv_heads]
-        q, k, v = self.qkv(x).unflatten(-1, (-1, size)).split(heads, dim=2)  # [B, T, H or G, d]
+        q, kv = self.qkv(x).unflatten(-1, (-1, size)), None  # [B, T, H, d]
+        if spec.kv_from is None:
+            q, k, v = q.split([q.shape[2] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], dim=2)
         if spec.output_gate:
             q, gate = q.unflatten(2, (-1, 2)).unbind(3)
-        q, k = self._normalize(self.q_norm, q), self._normalize(self.k_norm, k)
-        if spec.rope:
-            q, k = apply_rope(spec.rope, context.positions, q, k)
+        q = self._normalize(self.q_norm, q)
+        if spec.kv_from is None:
+            k = self._normalize(self.k_norm, k)
+            if spec.rope:
+                q, k = apply_rope(spec.rope, context.positions, q, k)
+            kv = k, v
+        elif spec.rope:
+            (q,) = apply_rope(spec.rope, context.positions, q)
         if spec.scale is not None:
             q = q * (spec.scale * size**0.5)  # the ops divide by the square root of the head size
         if spec.global_kv_heads:
-            y, weights = self._attend_by_head(q, k, v, state, context)
+            y, weights = self._attend_by_head(q, kv, state, context)
         else:
-            y, weights = self._attend(q, k, v, state["keys"], state["values"], context, bool(spec.window))
+            y, weights = self._attend(q, kv, state, context)
         if context.record.attentions is not None and weights is not None:
             context.record.attentions.append(weights)
         return self.out((y * gate.sigmoid() if spec.output_gate else y).flatten(2))
@@ -58,18 +77,15 @@ class Attention(Block):
     def _normalize(self, norm: nn.Module, x: Tensor) -> Tensor:
         return norm(x.flatten(2)).view(x.shape) if self.spec.qk_norm_across_heads else norm(x)
 
-    def _attend_by_head(self, q: Tensor, k: Tensor, v: Tensor, state: State, context: Context) -> _Attended:
+    def _attend_by_head(self, q: Tensor, kv: _KV, state: State, context: Context) -> _Attended:
         """The global heads attend over a cache of every token, and the other heads over the window's."""
         spec, first_local = self.spec, self.spec.global_heads
         q_global, q_local = q.split([first_local, self.heads - first_local], dim=2)
-        kv_heads = [spec.global_kv_heads, self.kv_heads - spec.global_kv_heads]
-        (k_global, k_local), (v_global, v_local) = k.split(kv_heads, dim=2), v.split(kv_heads, dim=2)
-        y_global, weights_global = self._attend(
-            q_global, k_global, v_global, state["global_keys"], state["global_values"], context, windowed=False
-        )
-        y_local, weights_local = self._attend(
-            q_local, k_local, v_local, state["keys"], state["values"], context, windowed=True, first_head=first_local
-        )
+        first = spec.global_kv_heads
+        kv_global = kv and (kv[0][:, :, :first], kv[1][:, :, :first])
+        kv_local = kv and (kv[0][:, :, first:], kv[1][:, :, first:])
+        y_global, weights_global = self._attend(q_global, kv_global, state, context, group="global_")
+        y_local, weights_local = self._attend(q_local, kv_local, state, context, first_head=first_local)
         y = torch.cat([y_global, y_local], dim=2)
         if weights_global is None or weights_local is None:
             return y, None
@@ -78,39 +94,24 @@ class Attention(Block):
         return y, torch.cat([weights_global, weights_local], dim=1)
 
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        context: Context,
-        windowed: bool,
-        first_head: int = 0,
+        self, q: Tensor, kv: _KV, state: State, context: Context, group: str = "", first_head: int = 0
     ) -> _Attended:
-        """Store k and v in the cache, [B, G, S, d], and read it. `q` holds the block's heads from `first_head` on."""
-        dropout = self.spec.dropout if self.training else 0
+        """`q` holds the block's heads from `first_head` on. `group` begins the names of their state."""
+        spec = self.spec
+        dropout = spec.dropout if self.training else 0
         needs_weights = context.head_mask is not None or context.record.attentions is not None
         heads = slice(first_head, first_head + q.shape[2])
-        softmax = ops.Softmax(self.spec.score_cap, None if self.sink_logits is None else self.sink_logits[heads])
-        ring = Ring(keys.shape[2], self.spec.sink_tokens) if windowed else None
-        if _can_skip_cache(q, context):
-            keys, values = k.to(keys.dtype).transpose(1, 2), v.to(values.dtype).transpose(1, 2)
-            visible = ops.Visible(context.kv_end, context.counts) if ring is None else ring.visible(context)
-        elif ring is None:
-            ops.store_entries(keys, values, k, v, context.slots, context.counts)
-            visible = ops.Visible(context.kv_end, context.counts)
-        elif not needs_weights and (q.shape[1] == 1 or ring.size < self.spec.sink_tokens + self.spec.window):
-            # No entry that a token needs is overwritten: it is the only token, or the cache is too short to wrap.
-            # So each sees all that is stored up to itself, in whatever order, and the cache is read in place.
-            tokens = context.lengths.unsqueeze(1) + torch.arange(q.shape[1], device=q.device)
-            slots = ring.slots(tokens) if q.shape[1] == 1 else tokens % ring.size  # only pads pass the end
-            ops.store_entries(keys, values, k, v, slots, context.counts)
-            kv_end = (tokens + 1).clamp(max=ring.size)
-            return ops.attention(q, keys, values, kv_end, context.counts, softmax=softmax, dropout=dropout), None
+        softmax = ops.Softmax(spec.score_cap, None if self.sink_logits is None else self.sink_logits[heads])
+        # Layers that share keys and values read them from the cache, unless the cache may not keep them all.
+        bypasses_cache = not context.advances or (spec.window is not None and (needs_weights or q.shape[1] != 1))
+        if spec.kv_from is not None and bypasses_cache:
+            entries = context.record.shared_kv[spec.kv_from, group]
         else:
-            keys, values = ring.append(keys, k, context), ring.append(values, v, context)
-            visible = ring.visible(context)
+            cached, windowed = (state[f"{group}keys"], state[f"{group}values"]), bool(spec.window) and not group
+            entries = self._entries(q, kv, *cached, context, windowed, needs_weights)
+        if self.lends_kv_as is not None and bypasses_cache:
+            context.record.shared_kv[self.lends_kv_as, group] = entries
+        keys, values, visible, ring = entries
         if not needs_weights:
             window = ring.window if ring else None
             return ops.attention(q, keys, values, *visible, softmax=softmax, dropout=dropout, window=window), None
@@ -122,6 +123,31 @@ class Attention(Block):
         if context.record.attentions is None:
             return y, None
         return y, weights if ring is None else ring.weights_by_token(weights, context)
+
+    def _entries(
+        self, q: Tensor, kv: _KV, keys: Tensor, values: Tensor, context: Context, windowed: bool, needs_weights: bool
+    ) -> _Entries:
+        """Store `kv` in the cache, which is `keys` and `values`, and return what the queries attend to."""
+        ring = Ring(keys.shape[2], self.spec.sink_tokens) if windowed else None
+        if kv is not None and _can_skip_cache(q, context):
+            keys, values = kv[0].to(keys.dtype).transpose(1, 2), kv[1].to(values.dtype).transpose(1, 2)
+            visible = ops.Visible(context.kv_end, context.counts) if ring is None else ring.visible(context)
+            return _Entries(keys, values, visible, ring)
+        if ring is None:
+            slots, kv_end = context.slots, context.kv_end
+        elif not needs_weights and (q.shape[1] == 1 or ring.size < self.spec.sink_tokens + self.spec.window):
+            # No entry that a token needs is overwritten: it is the only token, or the cache is too short to wrap.
+            # So each sees all that is stored up to itself, in whatever order, and the cache is read in place.
+            tokens = context.lengths.unsqueeze(1) + torch.arange(q.shape[1], device=q.device)
+            slots = ring.slots(tokens) if q.shape[1] == 1 else tokens % ring.size  # only pads pass the end
+            kv_end = (tokens + 1).clamp(max=ring.size)
+        else:
+            assert kv is not None
+            keys, values = ring.append(keys, kv[0], context), ring.append(values, kv[1], context)
+            return _Entries(keys, values, ring.visible(context), ring)
+        if kv is not None:
+            ops.store_entries(keys, values, *kv, slots, context.counts)
+        return _Entries(keys, values, ops.Visible(kv_end, context.counts), None)
 
     def take_spout(self, vector: Tensor, state: State) -> None:
         key, value = vector.unflatten(-1, (2, self.kv_heads, self.head_size)).unbind(1)

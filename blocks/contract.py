@@ -39,6 +39,8 @@ class Record:
     def __init__(self, attentions: list[Tensor] | None = None, routings: list[Routing] | None = None) -> None:
         self.attentions = attentions  # each [B, heads, T, S]
         self.routings = routings
+        # What layers leave for those that read their keys and values, by block name and group of heads.
+        self.shared_kv: dict[tuple[str, str], Any] = {}
 
 
 @dataclass
@@ -63,6 +65,8 @@ class Block(nn.Module):
     It is built on the meta device, so whatever it holds besides `Linear` layers gets its values in
     `reset_parameters`. Its forward has no branch on a tensor's values, so that it compiles to one graph.
     """
+
+    lends_kv_as: str | None = None  # the block's name, if other blocks read its keys and values
 
     def __init__(self, spec: Any, width: int, eps: float) -> None:
         super().__init__()

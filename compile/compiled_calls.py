@@ -13,6 +13,7 @@ from blockloom.blocks import Context, State
 from blockloom.blocks.torch_internals import forward_hooks, global_forward_hooks
 from blockloom.graphs.layers import Layer
 from blockloom.graphs.model import PLAIN_CALLS, Calls, Model
+from blockloom.graphs.shared_kv import with_borrowed
 
 from .regions import Compiler, Region, structure
 from .stored_graphs import Result
@@ -72,10 +73,15 @@ class CompiledCalls(Calls):
 
         # For each layer without hooks: each block's region and module, and the axis of entries in each of its states.
         self._layers: dict[nn.Module, list[tuple[Region, nn.Module, dict[str, int]]]] = {}
+        # A shared window hands the keys of several tokens on through the context, which no region may change.
+        self._shared_windows: set[nn.Module] = set()
+        declared = [placed.block.state(spec.hidden_size, max_length) for placed in spec.placements]
         for placed, residual in zip(spec.placements, model.residuals, strict=True):
             layer = model.layers[placed.layer]
             if not has_hooks(layer):
-                states = placed.block.state(spec.hidden_size, max_length)
+                if placed.shares_window:
+                    self._shared_windows.add(residual)
+                states = with_borrowed(placed, declared)
                 axes = {name: state.token_axis + 1 for name, state in states.items() if state.token_axis is not None}
                 block = region(placed.name, _residual, placed.block, structure(residual))
                 self._layers.setdefault(layer, []).append((block, residual, axes))
@@ -103,9 +109,11 @@ class CompiledCalls(Calls):
         if layer not in self._layers:
             return layer(x, states, context).contiguous()
         for block, state in zip(self._layers[layer], states, strict=True):
+            is_compiled = x.shape[1] == 1 or block[1] not in self._shared_windows
+            run = partial(_run_block, *block) if is_compiled else partial(_residual, block[1])
             if self._log is not None:
-                self._log.append(BlockCall(partial(_run_block, *block), x, state))
-            x = _run_block(*block, x, state, context)
+                self._log.append(BlockCall(run, x, state))
+            x = run(x, state, context)
         return x
 
     @contextmanager

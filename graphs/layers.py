@@ -10,6 +10,7 @@ from blockloom.blocks import ACTIVATIONS, Block, Context, Embedding, Linear, Nor
 from blockloom.blocks.ops import upcast
 from blockloom.blocks.parallel import Parallel, run_scaled, scaled
 from blockloom.specs import BlockSpec, ModelSpec
+from blockloom.specs.layers import Placement
 from blockloom.specs.parallel import ParallelSpec
 
 
@@ -77,6 +78,8 @@ class Residual(nn.Module):
 
 class Layer(nn.ModuleDict):
     """A mixer, a feed-forward block or both, by slot. It is called as one module, so that its hooks run."""
+
+    sharing_kv: Placement | None = None  # its mixer slot, if that lends or borrows keys and values
 
     def forward(self, x: Tensor, states: Sequence[State], context: Context) -> Tensor:
         for residual, state in zip(self.values(), states, strict=True):

@@ -23,6 +23,7 @@ from .layers import Layer, Residual
 from .layout import RightPadding, context_on, locate
 from .metadata import Metadata
 from .modules import ModelModules, assign_tensors
+from .shared_kv import with_borrowed, with_new_record
 
 
 @dataclass
@@ -142,10 +143,14 @@ class Model(ModelModules, Metadata):
             residuals = list(layer.children())
             device = cast(Residual, residuals[0]).device
             if x.device != device:
-                x, here = self.to_device(x, device), context_on(device, context)
+                x, here = self.to_device(x, device), replace(context_on(device, context), record=here.record)
             if head_mask is not None:
                 here = replace(here, head_mask=head_mask[index].to(device))
-            x = calls.layer(self, cast(Layer, layer), x, cache.states[start : start + len(residuals)], here)
+            states: list[State] = [*cache.states[start : start + len(residuals)]]
+            if (sharing := cast(Layer, layer).sharing_kv) is not None:
+                here = with_new_record(here)
+                states[0] = with_borrowed(sharing, cache.states) if advances else states[0]
+            x = calls.layer(self, cast(Layer, layer), x, states, here)
             start += len(residuals)
         return x, context
 

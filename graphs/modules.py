@@ -34,7 +34,11 @@ class ModelModules(nn.Module):
         for placed in spec.placements:
             layer = layers[placed.layer]
             adds_positions = placed.layer == extra_positions and len(layer) == 0  # only the layer's first block
-            layer[placed.slot] = Residual(spec, placed.block, adds_positions)
+            layer[placed.slot] = residual = Residual(spec, placed.block, adds_positions)
+            if placed.shares_kv:
+                layer.sharing_kv = placed
+                for branch, block in zip(placed.branches, residual.branches, strict=True):
+                    block.lends_kv_as = branch.name if branch.lends_kv else None
         self.layers = nn.ModuleList(layers)
         self.head = Head(spec)
         if spec.shares_weights:

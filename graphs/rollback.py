@@ -37,9 +37,12 @@ class Rollback:
         self._entries: dict[tuple[Ring | None, bool, torch.device], _Entries] = defaultdict(_Entries)
         self._replayed: set[int] = set()  # the addresses of the replayed blocks' states
         specs = {id(tensor): spec for tensor, spec in cache.declared()}
-        for state in cache.states:
+        # A replayed slot may hold a reader of a shared window, which can run only if the window's own layer has.
+        beside_others = (b for b in cache.spec.branches if b.position is not None and getattr(b.block, "window", None))
+        needed = {branch.kv_source.placement for branch in beside_others if branch.kv_source}
+        for index, state in enumerate(cache.states):
             own = [(tensor, specs.pop(id(tensor))) for tensor in state.values() if id(tensor) in specs]
-            is_replayed = not all(spec.is_per_token or _ring(spec, max_tokens) for _, spec in own)
+            is_replayed = index in needed or not all(spec.is_per_token or _ring(spec, max_tokens) for _, spec in own)
             for tensor, spec in own:
                 ring = _ring(spec, max_tokens)
                 if spec.token_axis is not None and (spec.is_per_token or ring):

@@ -94,6 +94,15 @@ class BlockSpec(Frozen):
         return 0
 
     @property
+    def kv_source(self) -> str | None:
+        """The name of the block whose keys and values this one reads, in place of having its own."""
+        return None
+
+    def source_conflicts(self, source: "BlockSpec", width: int) -> Iterator[str]:
+        """Why this block cannot read the keys and values of `source`, which its `kv_source` names."""
+        return iter(())
+
+    @property
     def reads_prefix(self) -> bool:
         """Whether a token can see the prefix tokens that come after it."""
         return False

@@ -1,4 +1,4 @@
-"""What a schedule resolves to: the blocks of each layer, and which of them share weights."""
+"""What a schedule resolves to: the blocks of each layer, and what they share."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,6 +65,10 @@ class Branch:
     """Branches with the same name and the same number have the same weights."""
     owns_weights: bool
     """Whether it is the first with those weights. Costs count them here, and checkpoints store them here."""
+    kv_source: "Branch | None"
+    """The earlier branch whose keys and values it reads."""
+    lends_kv: bool
+    """Whether some block of the model reads the keys and values of the block of this name."""
 
     @property
     def path(self) -> str:
@@ -93,11 +97,22 @@ class Placement:
     owns_norms: bool
     """The norms belong to the first branch's weights. False if an earlier slot has them already."""
 
+    @property
+    def shares_kv(self) -> bool:
+        return any(branch.lends_kv or branch.kv_source for branch in self.branches)
+
+    @property
+    def shares_window(self) -> bool:
+        """Whether it shares keys and values that are in a sliding window, on either side."""
+        return any((b.lends_kv or b.kv_source) and getattr(b.block, "window", None) for b in self.branches)
+
 
 def place(layers: Sequence[LayerSpec], blocks: Mapping[str, BlockSpec]) -> Iterator[Placement]:
     """Every slot that holds a block, in the order that they run."""
     uses: Counter[str] = Counter()
     norms: set[tuple[str, int]] = set()
+    latest: dict[str | None, Branch] = {}  # by name
+    lenders = {blocks[name].kv_source for layer in layers for name in layer.names}
     filled = ((index, layer, slot) for index, layer in enumerate(layers) for slot in SLOTS if layer.names_in(slot))
     for number, (index, layer, slot) in enumerate(filled):
         names, branches = layer.names_in(slot), []
@@ -105,8 +120,10 @@ def place(layers: Sequence[LayerSpec], blocks: Mapping[str, BlockSpec]) -> Itera
             block, use = blocks[name], uses[name]
             weight_set = use % block.weight_sets if block.weight_sets else use
             among = position if len(names) > 1 else None
-            branches.append(Branch(index, slot, name, block, number, among, weight_set, weight_set == use))
-            uses[name] += 1
+            sharing = weight_set, weight_set == use, latest.get(block.kv_source), name in lenders
+            branches.append(Branch(index, slot, name, block, number, among, *sharing))
+        uses.update(names)
+        latest.update(zip(names, branches, strict=True))
         first = names[0], branches[0].weight_set
         yield Placement(index, slot, "+".join(names), getattr(layer, slot), tuple(branches), first not in norms)
         norms.add(first)

@@ -105,6 +105,10 @@ class ModelSpec(Frozen):
     def shares_weights(self) -> bool:
         return any((self.blocks[name].weight_sets or count) < count for name, count in self.uses.items())
 
+    @cached_property
+    def shares_kv(self) -> bool:
+        return any(self.blocks[name].kv_source is not None for name in self.uses)
+
     @property
     def has_experts(self) -> bool:
         return any(isinstance(self.blocks[name], kinds.RoutedSpec) for name in self.uses)
@@ -136,6 +140,7 @@ class ModelSpec(Frozen):
             yield Problem(("schedule",), message, "start a list with a rule for all layers, `{use: NAME}`", schedule)
         if not blocks_are_valid:
             return
+        yield from self._kv_conflicts()
         if self.prefix_lm and not any(self.blocks[name].reads_prefix for name in self.uses):
             message = "needs an attention layer without a window, or with global_kv_heads: nothing else can look ahead"
             yield Problem(("prefix_lm",), message, "add one, or set it false", (("prefix_lm",), ("blocks",), *schedule))
@@ -156,6 +161,28 @@ class ModelSpec(Frozen):
                     yield problem._replace(path=at + problem.path, involves=involves)
             except ValueError as error:
                 yield Problem(at, str(error), None, (at, width))
+
+    def _kv_conflicts(self) -> Iterator[Problem]:
+        """Only blocks in use are checked, so that a spec stays valid when it loses the layers that share."""
+        for name in self.uses:
+            if (source := self.blocks[name].kv_source) is None:
+                continue
+            at: FieldPath = ("blocks", name, "kv_from")
+            involves: tuple[FieldPath, ...] = (at[:2], ("blocks", source), ("hidden_size",))
+            if source not in self.blocks:
+                fix = suggest(source, self.blocks) or f"the blocks are: {listed(self.blocks)}"
+                yield Problem(at, f"no block is named {shown(source)}", fix, involves)
+                continue
+            for reason in self.blocks[name].source_conflicts(self.blocks[source], self.hidden_size):
+                yield Problem(at, f"cannot read the keys and values of {shown(source)}", reason, involves)
+            involves = (at, ("schedule",), ("num_layers",))
+            layers = [index for index, names in enumerate(self._names[0]) if name in names]
+            if not any(source in names for names in self._names[0][: min(layers, default=0)]):
+                message = f"no layer before layer {min(layers, default=0)} holds {shown(source)}"
+                yield Problem(at, message, "put that block in an earlier layer", involves)
+            elif both := [index for index in layers if source in self._names[0][index]]:
+                message = f"layer {both[0]} holds {shown(source)} too"
+                yield Problem(at, message, "keys and values pass only to later layers, so part the two", involves)
 
     def _name_conflicts(self) -> Iterator[Problem]:
         for slot in SLOTS:

@@ -76,7 +76,8 @@ def decode_bytes(model: Model, rows: int, context: int) -> float:
             chance = getattr(branch.block, "experts_per_token", 1) / num_experts  # that a token picks a given expert
             unused_share = (1 - chance) ** rows
             total -= unused_share * tensor_bytes(stack)
-    return total + cache_bytes(spec, shard, spec.placements, context, rows, model.dtype)
+    read = [*spec.placements, *(spec.placements[b.kv_source.placement] for b in spec.branches if b.kv_source)]
+    return total + cache_bytes(spec, shard, read, context, rows, model.dtype)
 
 
 def prefill_flops(model: Model, rows: int, length: int) -> float:

@@ -56,6 +56,7 @@ def _pair_branches(source: ModelSpec, spec: ModelSpec, origins: Origins) -> Pair
 def _fill_blocks(source: Model, model: Model, pairs: Pairs, report: GrowthReport) -> Pairs:
     """Weights that several layers share are filled from the first of those layers that the source has."""
     old_blocks, blocks, to_calibrate = source.branches, model.branches, {}
+    continued = {model.spec.branches[index]: source.spec.branches[origin] for index, origin in pairs.items()}
     fillers: dict[Block, int] = {}
     for index in pairs:
         fillers.setdefault(blocks[index], index)
@@ -78,6 +79,8 @@ def _fill_blocks(source: Model, model: Model, pairs: Pairs, report: GrowthReport
         elif index == fillers[block]:
             convert_block(old_block, block, source.spec)
         report.parts.append(Part("converted" if note else "kept", branch.name, branch.layer, old.layer, note))
+        if branch.kv_source and old.kv_source and continued.get(branch.kv_source) != old.kv_source:
+            report.change(f"{name}: it reads the keys and values of another layer than before")
         scales = differences(_scales(old.block), _scales(branch.block))
         report.change(*(f"{name}: {change}" for change in (*conversion.changes, *scales)))
     return to_calibrate

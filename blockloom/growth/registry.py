@@ -63,7 +63,8 @@ def find_conversion(old: BlockSpec, new: BlockSpec, model: ModelSpec) -> Convers
     old, new = old.bare(), new.bare()  # the other fields are the layer's to apply
     if old == new:
         return Conversion(copy_block)
-    for rule in reversed(_RULES.get((old.kind, new.kind), [])):
+    rules = _RULES.get((old.kind, new.kind), []) if old.kv_source is None else []  # rules expect keys and values
+    for rule in reversed(rules):
         if conversion := rule(old, new, model):
             return conversion
     if old.kind == new.kind and tensors_fit(old, new, model):

@@ -139,6 +139,8 @@ def _block(fields: Mapping[str, object] | BlockSpec | None, own: BlockSpec, widt
         problems = explain(error, spec_class(dict(fields)["kind"]), fields)
         raise ValueError(str(report(problems, str(dict(fields)["kind"])))) from None
     block.check(width)
+    if block.kv_source not in (None, own.kv_source):
+        raise ValueError("it cannot have kv_from, since each layer's candidates are scored alone")
     for name in COMMON_FIELDS:
         if getattr(block, name) not in (getattr(own, name), getattr(own.bare(), name)):
             raise ValueError(f"{name} cannot change, since a candidate keeps the norms and scales of its layer")
@@ -147,8 +149,8 @@ def _block(fields: Mapping[str, object] | BlockSpec | None, own: BlockSpec, widt
 
 def _may_replace(block: BlockSpec | None, placed: Placement, spec: ModelSpec, context: int) -> bool:
     own, width = replaced_branch(placed).block, spec.hidden_size
-    if any(branch.block.weight_sets for branch in placed.branches):
-        return False  # a change would reach every layer that has these weights
+    if placed.shares_kv or any(branch.block.weight_sets for branch in placed.branches):
+        return False  # a change would reach other layers too, and scores are for one layer at a time
     if spec.spout and own.spout_size(width) != (block.spout_size(width) if block else 0):
         return False  # the spout's projection has rows for each block
     if block is None:  # the layer must keep a block, and a table of positions its place

@@ -28,6 +28,8 @@ class Checker:
         """From the teacher: on a token of text, and on a fact."""
         same = [old == new for old, new in zip(self._design, design, strict=False)] or [False] * len(design)
         first = [*same, False].index(False)
+        if self._library.teacher.spec.shares_kv:  # a layer that reads another's keys needs that one to run too
+            first = 0
         self._residuals = [
             self._residuals[index] if same[index] else self._library.residual(index, choice)
             for index, choice in enumerate(design)

@@ -52,7 +52,8 @@ def design_of(spec: ModelSpec, length: int | None = None) -> str:
     def describe(index: int, branch: Branch) -> str:
         first_use = first_uses.setdefault((branch.name, branch.weight_set), index)
         beside, shared = "+" if branch.position else "", "" if branch.owns_weights else f"={first_use}"
-        return f"{beside}{blocks[branch.name]}{shared}"
+        source = f"<{branch.kv_source.layer}.{branch.kv_source.position}" if branch.kv_source else ""
+        return f"{beside}{blocks[branch.name]}{shared}{source}"
 
     order = " ".join(describe(index, branch) for index, branch in enumerate(spec.branches))
     outer = spec.model_dump(mode="json", exclude_defaults=True, exclude={"name", "num_layers", "blocks", "schedule"})

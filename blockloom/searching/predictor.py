@@ -100,7 +100,7 @@ class Predictor:
         outer = spec.model_dump(mode="json", exclude_defaults=True, exclude=inner)
         around = self._part(outer, None)  # the embedding, the head and the engine's own work, timed with a stub
         parts = [(1, around), (-1, self._part(outer, _STUB))]
-        parts += [(count, self._part(outer, spec.blocks[name])) for name, count in spec.uses.items()]
+        parts += [(count, self._part(outer, _standalone(spec.blocks[name]))) for name, count in spec.uses.items()]
         footprint = math.log(self._footprint(spec))
         times = {}
         for phase, footprints in _FOOTPRINTS.items():
@@ -240,6 +240,12 @@ def _store(path: Path, data: object) -> None:
     with contextlib.suppress(BlockloomError):  # if the disk is full, it is timed again next time
         # Only we name a file after a digest in this folder, so even a damaged one is ours to replace.
         write_file(path, json.dumps(data), lambda existing: True)
+
+
+def _standalone(block: BlockSpec) -> BlockSpec:
+    """The block with its own weights, keys and values, so that a probe can stack it."""
+    unshared = {"weight_sets": None} if block.kv_source is None else {"weight_sets": None, "kv_from": None}
+    return block.model_copy(update=unshared)
 
 
 def _probe(outer: dict[str, Any], block: BlockSpec | None, layers: int) -> ModelSpec:

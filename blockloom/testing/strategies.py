@@ -116,6 +116,8 @@ def instances(cls: type[BaseModel], check: Callable[[Any], None] = lambda instan
 def block_specs(kind: str, width: int = WIDTH, **fixed: Any) -> Strategy:
     """Blocks of a registered kind that have a meaning at this width."""
     defaults = {name: BlockSpec.model_fields[name].default for name in COMMON_FIELDS}  # `model_specs` draws these
+    if "kv_from" in BLOCK_SPECS[kind].model_fields:
+        defaults["kv_from"] = None
     return instances(BLOCK_SPECS[kind], lambda block: block.check(width), **(defaults | fixed))
 
 

@@ -54,11 +54,14 @@ class Teacher:
         self.model.to(device)
 
         residuals = student.residuals
-        self._matched = [i for i in self.changed if i in self.counterparts and not _is_frozen(residuals[i])]
+        readers = {branch.placement for branch in student.spec.branches if branch.kv_source}  # they cannot run alone
+        matchable = self.counterparts.keys() - readers
+        self._matched = [i for i in self.changed if i in matchable and not _is_frozen(residuals[i])]
         self._shared = 0
         if self._same_input and _is_frozen(student.embedding) and _is_frozen(student.positions):
             for index, residual in enumerate(residuals[: len(self.model.residuals)]):
-                if not (_is_frozen(residual) and _same_block(student, self.model, index, index)):
+                is_same = _is_frozen(residual) and _same_block(student, self.model, index, index)
+                if not is_same or self.model.spec.placements[index].shares_kv:
                     break
                 self._shared += 1
 

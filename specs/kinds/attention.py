@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..base import Flag, Frozen, Index, Positive, Rate, Size, linear_size, omitted_at
+from ..base import Flag, Frozen, Index, Positive, Rate, Size, Text, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide, refuse
 
@@ -104,6 +104,8 @@ class AttentionSpec(BlockSpec):
     """With a `window`: every token also sees this many tokens at the start of the sequence, which stay in the cache."""
     global_kv_heads: Index = Field(default=0, exclude_if=lambda count: count == 0)
     """With a `window`: the first this many key and value heads, and their query heads, still see the whole sequence."""
+    kv_from: Text | None = omitted_at(None)
+    """Read the keys and values of the latest earlier layer that holds this block, and compute and cache none."""
     qk_norm: Flag = False
     """RMS norms on each head's query and key, before the rotation."""
     qk_norm_zero_centered: Flag = False
@@ -126,6 +128,28 @@ class AttentionSpec(BlockSpec):
         return self.num_kv_heads or self.num_heads
 
     @property
+    def own_kv_heads(self) -> int:
+        """The key and value heads that the block computes itself."""
+        return self.kv_heads if self.kv_from is None else 0
+
+    @property
+    def kv_source(self) -> str | None:
+        return self.kv_from
+
+    def source_conflicts(self, source: BlockSpec, width: int) -> Iterator[str]:
+        if not isinstance(source, AttentionSpec) or source.kv_from is not None:
+            yield "it must name attention that has keys and values of its own"
+            return
+        ours, theirs = self._kv_layout(width), source._kv_layout(width)
+        if different := [field for field in ours if ours[field] != theirs[field]]:
+            yield f"both blocks must have the same {' and '.join(different)}"
+
+    def _kv_layout(self, width: int) -> dict[str, object]:
+        """The settings that decide what the cache holds."""
+        sizes = {"num_kv_heads": self.kv_heads, "head_dim": self.head_size(width)}
+        return sizes | {field: getattr(self, field) for field in ("rope", "window", "sink_tokens", "global_kv_heads")}
+
+    @property
     def global_heads(self) -> int:
         """The query heads that read the `global_kv_heads`."""
         return self.global_kv_heads * self.num_heads // self.kv_heads
@@ -133,7 +157,7 @@ class AttentionSpec(BlockSpec):
     @property
     def projected_heads(self) -> int:
         """Queries, gates, keys and values."""
-        return (2 if self.output_gate else 1) * self.num_heads + 2 * self.kv_heads
+        return (2 if self.output_gate else 1) * self.num_heads + 2 * self.own_kv_heads
 
     @property
     def has_out_bias(self) -> bool:
@@ -186,7 +210,8 @@ class AttentionSpec(BlockSpec):
     def parameters(self, width: int) -> int:
         head = self.head_size(width)
         qkv = linear_size(width, self.projected_heads * head, self.bias)
-        norms = sum(self.qk_norm_sizes(width)) if self.qk_norm else 0
+        q_norm, k_norm = self.qk_norm_sizes(width) if self.qk_norm else (0, 0)
+        norms = q_norm + (k_norm if self.kv_from is None else 0)
         sinks = self.num_heads if self.sink_logits else 0
         return qkv + norms + sinks + linear_size(self.num_heads * head, width, self.has_out_bias)
 
@@ -195,6 +220,8 @@ class AttentionSpec(BlockSpec):
         return super().flops(width, context) + 4 * scores * self.head_size(width)
 
     def state(self, width: int, max_length: int) -> Mapping[str, StateSpec]:
+        if self.kv_from is not None:
+            return {}
         size = self.head_size(width)
         shape = self.kv_heads - self.global_kv_heads, self.entries(max_length), size
         entries = StateSpec(shape, "weights", token_axis=1, wraps=self.window is not None, ring_sinks=self.sink_tokens)
@@ -205,4 +232,4 @@ class AttentionSpec(BlockSpec):
         return state
 
     def spout_size(self, width: int) -> int:
-        return 2 * self.kv_heads * self.head_size(width)
+        return 2 * self.own_kv_heads * self.head_size(width)

@@ -50,9 +50,12 @@ def device_map_problem(spec: ModelSpec, devices: Mapping[str, object]) -> str | 
     first_layers: dict[tuple[str, int], int] = {}
     for branch in spec.branches:
         first = first_layers.setdefault((branch.name, branch.weight_set), branch.layer)
-        if devices[f"layers.{first}"] != devices[f"layers.{branch.layer}"]:
-            shared = f"layers {first} and {branch.layer} share the weights of blocks.{branch.name}"
-            return f"{shared}, so they must be on one device"
+        shared = {f"the weights of blocks.{branch.name}": first}
+        if source := branch.kv_source:
+            shared[f"the keys and values of blocks.{source.name}"] = source.layer
+        for what, layer in shared.items():
+            if devices[f"layers.{layer}"] != devices[f"layers.{branch.layer}"]:
+                return f"layers {layer} and {branch.layer} share {what}, so they must be on one device"
     return None
 
 

@@ -107,9 +107,22 @@ def register_split(*kinds: str) -> Callable[[_R], _R]:
 
 @register_split("attention")
 def _attention(block: AttentionSpec, width: int, ranks: int) -> Split:
+    split = (_attention_by_head if block.global_kv_heads else _attention_alike)(block, width, ranks)
+    if block.kv_from is None:
+        return split
+    # A block that reads another's keys and values keeps only what belongs to its queries.
+    qkv = split.maps["qkv"]
+    assert not isinstance(qkv.outputs, int)
+    return Split(
+        maps={**split.maps, "qkv": replace(qkv, outputs=qkv.outputs[: len(qkv.outputs) // 3])},
+        tensors={name: axes for name, axes in split.tensors.items() if name != "k_norm.weight"},
+        fields=split.fields,
+        norms={name: groups for name, groups in split.norms.items() if name != "k_norm"},
+    )
+
+
+def _attention_alike(block: AttentionSpec, width: int, ranks: int) -> Split:
     size = block.head_size(width)
-    if block.global_kv_heads:
-        return _attention_by_head(block, width, ranks)
     heads, kv = Run("num_heads", block.num_heads, size), Run("num_kv_heads", block.kv_heads, size, "if_fewer")
     queries = replace(heads, size=2 * size) if block.output_gate else heads
     return Split(

@@ -149,3 +149,71 @@ def test_a_layer_that_was_untied_is_not_lost_in_a_save(tmp_path):
     model.layers[1].ffn.block = copy.deepcopy(model.layers[1].ffn.block)
     with pytest.raises(bl.InputError, match=r"layers\.1\.ffn\.block\.up\.weight is not in the spec"):
         bl.save(model, tmp_path / "saved")
+
+
+WINDOWS = [{}, {"window": 3, "sink_tokens": 1}, {"window": 2, "global_kv_heads": 1}]
+
+
+def sharing_design(mixers=("attn", "reader", "attn", ["ssm", "reader"]), **fields):
+    attn = BLOCKS["attn"] | {"qk_norm": True} | fields
+    spec = design(["attn"], num_layers=len(mixers), blocks__attn=attn, blocks__reader=attn | {"kv_from": "attn"})
+    return spec.replace({"schedule.mixer.0.pattern": list(mixers)})
+
+
+def with_copied_keys(model):
+    """The model without sharing. Hooks give each former reader the keys and values that its source projected."""
+    plain, latest = bl.build(model.spec.replace({"blocks.reader.kv_from": None}), dtype=torch.float64), {}
+    rows, tensors = len(model.branches[2].qkv.weight), plain.state_dict()
+    for name, tensor in model.state_dict().items():
+        tensors[name][: len(tensor)] = tensor
+    for branch, block in zip(plain.spec.branches, plain.branches, strict=True):
+        if branch.name == "attn":
+            source = block
+            block.qkv.register_forward_hook(lambda _, __, y: latest.update(kv=y[..., rows:]))
+        elif branch.name == "reader":
+            block.k_norm = source.k_norm
+            block.qkv.register_forward_hook(lambda _, __, y: torch.cat([y[..., :rows], latest["kv"]], dim=-1))
+    return plain
+
+
+@pytest.mark.parametrize("fields", WINDOWS)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_reader_attends_to_its_sources_keys_and_trains_them(fields, checkpointing):
+    model, ids = random_model(sharing_design(**fields)), tokens(2, 7)
+    plain, model.gradient_checkpointing = with_copied_keys(model), checkpointing
+    actual, expected = (each(ids, labels=ids, output_attentions=not checkpointing) for each in (model, plain))
+    assert_close(actual.logits, expected.logits, 1e-12)
+    for ours, theirs in zip(actual.attentions or (), expected.attentions or (), strict=True):
+        assert_close(ours, theirs, 1e-12)
+    actual.loss.backward()
+    expected.loss.backward()
+    for name, weight in model.named_parameters():
+        assert_close(weight.grad, plain.get_parameter(name).grad[: len(weight)], 1e-9)
+
+
+@pytest.mark.parametrize("fields", WINDOWS)
+def test_the_cache_holds_shared_keys_once(fields):
+    model, ids = random_model(sharing_design(**fields)), tokens(2, 9)
+    cache, expected = model.new_cache(2, 9), model(ids).logits
+    parts = [model(chunk, cache=cache).logits for chunk in ids.split([4, 1, 3, 1], dim=1)]
+    assert_close(torch.cat(parts, dim=1), expected, 1e-9)
+    assert_close(bl.Engine(model, 2, 9, "eager", prefill_chunk=4).logits(ids, decode_last=2), expected, 1e-9)
+    cost, plain = (bl.estimate(spec, 9, 2, "float64") for spec in (model.spec, with_copied_keys(model).spec))
+    assert cache.nbytes == cost.kv_cache_bytes + cost.state_bytes
+    assert 2 * cost.kv_cache_bytes == plain.kv_cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blocks.reader.kv_from": "atn"}, "no block is named 'atn'; did you mean `attn`"),
+        ({"blocks.reader.kv_from": "ssm"}, "must name attention"),
+        ({"blocks.reader.kv_from": "reader"}, "keys and values of its own"),
+        ({"blocks.attn.window": 4, "blocks.attn.num_kv_heads": 1}, "the same num_kv_heads and window"),
+        ({"schedule.mixer.0.pattern": ["reader", "attn"]}, "no layer before layer 0 holds 'attn'"),
+        ({"schedule.mixer.0.pattern": ["attn", ["attn", "reader"]]}, "layer 1 holds 'attn' too"),
+    ],
+)
+def test_a_reader_needs_a_fitting_source(changes, message):
+    with pytest.raises(bl.SpecError, match=message):
+        sharing_design().replace(changes)

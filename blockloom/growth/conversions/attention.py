@@ -1,4 +1,4 @@
-"""From attention to attention: a window, or another number of key and value heads.
+"""From attention to attention: a window, another number of key and value heads, or shared ones.
 
 Shapes: H query heads of size d, in G groups of r that share a key and a value; W hidden size. A projection is held as
 rows [..., W + 1], whose last column is the bias.
@@ -40,6 +40,8 @@ def to_window(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conve
 @register_conversion("attention", "attention")
 def to_other_kv_heads(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conversion | None:
     old_queries, new_queries = ((each.num_heads, each.head_size(model.hidden_size)) for each in (old, new))
+    if new.kv_from is not None:
+        return None
     if old.kv_heads == new.kv_heads or old_queries != new_queries or old.output_gate != new.output_gate:
         return None
     heads = f"{old.kv_heads} key and value heads"
@@ -52,6 +54,23 @@ def to_other_kv_heads(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) 
         return Conversion(_repeat_kv_heads, f"{heads} repeated to {new.kv_heads}", changes)
     changes += block_changes(old, new, model, handled={"global_kv_heads"})
     return Conversion(_merge_kv_heads, f"{heads} merged into {new.kv_heads}", changes, calibrated=True)
+
+
+@register_conversion("attention", "attention")
+def to_shared_kv(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conversion | None:
+    """A block that starts to read another layer's keys and values keeps its queries and its output."""
+    old_queries, new_queries = ((b.num_heads, b.head_size(model.hidden_size), b.output_gate) for b in (old, new))
+    if new.kv_from is None or old_queries != new_queries:
+        return None
+    return Conversion(_copy_queries, f"reads the keys and values of {new.kv_from}", block_changes(old, new, model))
+
+
+def _copy_queries(source: Attention, target: Attention, inputs: None) -> None:
+    copy_tensors(source, target)
+    rows = len(target.qkv.weight)
+    target.qkv.weight.copy_(source.qkv.values()[:rows])
+    if source.qkv.bias is not None and target.qkv.bias is not None:
+        target.qkv.bias.copy_(source.qkv.bias[:rows])
 
 
 def _copy_with_key_norm(source: Attention, target: Attention) -> None:

@@ -49,6 +49,8 @@ def reorder_kv_heads(block: Attention, order: Sequence[int]) -> None:
     The block computes what it did before, unless it has `global_kv_heads`, which are always the first heads, or takes a
     spout, whose projection is not the block's. It gets new tensors, since another model may share the old ones.
     """
+    if block.spec.kv_from is not None or block.lends_kv_as is not None:
+        raise InputError("the heads of a block that shares its keys and values with other layers cannot be reordered")
     if sorted(order) != list(range(block.kv_heads)):
         heads = f"each of the key and value heads 0 to {block.kv_heads - 1}"
         raise InputError(f"order must name {heads} once, but it is {list(order)}")
