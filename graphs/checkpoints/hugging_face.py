@@ -12,7 +12,7 @@ from blockloom.specs import GenerationSettings
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.families import family_of, text_config
 from blockloom.specs.families.generation import TOKEN_IDS, config_from_settings, settings_from_config
-from blockloom.specs.families.tensors import locate
+from blockloom.specs.families.tensors import TensorTable, locate
 from blockloom.specs.loading import CONFIG, read_description
 
 from ..building import skeleton
@@ -50,9 +50,7 @@ class TransformersReader(Reader):
         unused = [pattern.format(num_layers=self.saved_spec.num_layers) for pattern in self.family.unused_tensors]
         for name in [name for name in stored if any(fnmatchcase(name, pattern) for pattern in unused)]:
             del stored[name]
-        # A family may have several tables of names. Take the one that matches the most stored tensors.
-        candidates = ((table, table_mappings(model, table)) for table in self.family.tables(self.spec))
-        table, mappings = max(candidates, key=lambda pair: sum(mapping.name in stored for mapping in pair[1]))
+        table, mappings = _best_table(model, self.family.tables(self.spec), stored)
         if not self.spec.head.tied:
             return mappings
         embedding, head = (locate(table, self.spec, f"{ours}.weight")[0][0].name for ours in ("embedding", "head.out"))
@@ -71,6 +69,21 @@ class TransformersReader(Reader):
         model.head = skeleton(self.spec, model.dtype).head
         flags = [_TIED, *(alias for alias, key in self.family.aliases.items() if key == _TIED)]
         self.source_config |= dict.fromkeys(flags, False)
+
+
+def _best_table(
+    model: Model, tables: list[TensorTable], stored: dict[str, StoredTensor]
+) -> tuple[TensorTable, list[WeightMapping]]:
+    """The table that matches the most stored tensors, by name and then also by shape, with its mappings."""
+    candidates = []
+    for table in tables:
+        mappings = table_mappings(model, table)
+        present = [mapping for mapping in mappings if mapping.name in stored]
+        fitting = sum(mapping.shape == stored[mapping.name].shape for mapping in present)
+        if fitting == len(mappings):
+            return table, mappings
+        candidates.append(((len(present), fitting), table, mappings))
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
 def export_transformers(

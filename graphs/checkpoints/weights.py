@@ -23,8 +23,17 @@ TORCH_WEIGHTS = "pytorch_model.bin"
 
 _PLAIN_NAME = re.compile(r"[^/\\:\0]+")
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# Tensors that only quantised checkpoints have: FP8 and NVFP4, compressed-tensors, GPTQ and AWQ, bitsandbytes.
-_QUANTIZED_SUFFIXES = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight", ".absmax", ".SCB")
+# Tensors that only quantised checkpoints have: FP8 and NVFP4, compressed-tensors, GPTQ and AWQ, bitsandbytes,
+# and MXFP4.
+_QUANTIZED_SUFFIXES = (
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".weight_packed",
+    ".qweight",
+    ".absmax",
+    ".SCB",
+    "_proj_blocks",
+)
 _SHOWN = 5
 
 

@@ -6,18 +6,24 @@ from typing import Any
 from ..model import ModelSpec
 from ..problems import Problem, clip, conflict, report, shown
 from .bamba import BAMBA
+from .deepseek import DEEPSEEK_V3
+from .falcon_h1 import FALCON_H1
 from .family import Family
 from .fitting import nearest
+from .gemma3 import GEMMA3
 from .gpt2 import GPT2
+from .gpt_oss import GPT_OSS
 from .gptsan import GPTSAN
 from .granite import GRANITE_MOE_HYBRID
 from .jamba import JAMBA
+from .kimi_linear import KIMI_LINEAR
 from .lfm2 import LFM2, LFM2_MOE
 from .llama import LLAMA
 from .mamba import MAMBA, MAMBA2
 from .mistral import MINISTRAL, MISTRAL, MIXTRAL, has_mixed_windows
 from .multimodal import as_family, text_model
 from .nemotron_h import NEMOTRON_H
+from .olmo_hybrid import OLMO_HYBRID
 from .qwen2 import QWEN2
 from .qwen3 import QWEN3, QWEN3_MOE, QWEN3_NEXT
 from .qwen3_5 import QWEN3_5, QWEN3_5_MOE
@@ -27,7 +33,7 @@ from .smollm3 import SMOLLM3
 _ATTENTION = (LLAMA, GPTSAN, MISTRAL, MIXTRAL, QWEN3, QWEN3_MOE, GPT2)
 _RECURRENT = (MAMBA, MAMBA2, BAMBA, GRANITE_MOE_HYBRID, NEMOTRON_H, LFM2)
 _DELTA_RULE = (QWEN3_5, QWEN3_NEXT, QWEN3_5_MOE)
-_OTHERS = (QWEN2, MINISTRAL, SMOLLM3, LFM2_MOE)
+_OTHERS = (QWEN2, MINISTRAL, SMOLLM3, LFM2_MOE, GEMMA3, GPT_OSS, OLMO_HYBRID, FALCON_H1, DEEPSEEK_V3, KIMI_LINEAR)
 FAMILIES = {family.model_type: family for family in (JAMBA, *_ATTENTION, *_RECURRENT, *_DELTA_RULE, *_OTHERS)}
 OWN_MODEL_TYPE = "blockloom"  # of the wrapper's config and the remote-code format, which are no family
 

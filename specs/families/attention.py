@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from blockloom.common.errors import SpecError
+
 from ..model import ModelSpec
 from .family import Data, Setting
 from .fields import flag, layer_range, whole
@@ -30,6 +32,12 @@ def write_attention(spec: ModelSpec, config: Data) -> None:
         config |= {"num_attention_heads": 1, "num_key_value_heads": 1}
     ropes = (getattr(branch.block, "rope", None) for branch in spec.branches)
     config |= write_rope(next(filter(None, ropes), None))
+
+
+def require_heads_divide_width(spec: ModelSpec, config: Data) -> None:
+    """For the families whose configs insist on it."""
+    if spec.hidden_size % (heads := config["num_attention_heads"]):
+        raise SpecError(f"num_heads ({heads}) must divide hidden_size, even with a head_dim")
 
 
 def windowed_layers(config: Data, window: object, by_default: Callable[[int], bool]) -> list[bool]:

@@ -85,6 +85,10 @@ LLAMA_TENSORS: TensorTable = {
     "head.norm": "model.norm",
     "head.out": "lm_head",
 }
+QK_NORM_TENSORS: TensorTable = {
+    "attention.q_norm": f"{LAYER}.self_attn.q_norm",
+    "attention.k_norm": f"{LAYER}.self_attn.k_norm",
+}
 JAMBA_TENSORS: TensorTable = {
     **LLAMA_TENSORS,
     "ffn.norm": f"{LAYER}.pre_ff_layernorm",

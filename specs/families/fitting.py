@@ -60,12 +60,12 @@ def explicit(block: BlockSpec, spec: ModelSpec) -> dict[str, Any]:
         del data["expand"]
     elif isinstance(block, GatedDeltaSpec):
         data |= {"num_key_heads": block.key_heads, "value_dim": block.value_size}
+        data["output_norm_eps"] = None if block.output_norm_eps == spec.norm.eps else block.output_norm_eps
     elif isinstance(block, KDASpec):
         data["gate_rank"] = block.rank
     elif isinstance(block, MLASpec):
         data |= {"value_dim": block.value_size, "scale": block.scale or block.key_size**-0.5}
         data |= {"rope": _explicit_rope(block.rope), "latent_norm_eps": block.latent_norm_eps or spec.norm.eps}
-        data["output_norm_eps"] = None if block.output_norm_eps == spec.norm.eps else block.output_norm_eps
     elif isinstance(block, MoESpec):
         if block.top_groups in (None, block.expert_groups):
             data |= {"expert_groups": 1, "top_groups": None}

@@ -26,13 +26,13 @@ def block_names(key: str, types: object, names: Mapping[str, str]) -> list[str]:
     return found
 
 
-def layer_types(config: Data, names: Mapping[str, str]) -> list[str] | None:
-    """Our block for each layer, if the config has `layer_types`."""
-    if config.get("layer_types") is None:
+def layer_types(config: Data, names: Mapping[str, str], key: str = "layer_types") -> list[str] | None:
+    """Our block for each layer, if the config has the list `key`."""
+    if config.get(key) is None:
         return None
-    found = block_names("layer_types", config["layer_types"], names)
+    found = block_names(key, config[key], names)
     if len(found) != len(layer_range(config)):
-        raise ValueError(f"layer_types has {len(found)} entries for num_hidden_layers = {config['num_hidden_layers']}")
+        raise ValueError(f"{key} has {len(found)} entries for num_hidden_layers = {config['num_hidden_layers']}")
     return found
 
 

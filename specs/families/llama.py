@@ -1,17 +1,14 @@
 """Llama and the many models that share its config: rotary attention and a gated MLP in every layer."""
 
-from blockloom.common.errors import SpecError
-
 from ..model import ModelSpec
-from .attention import ATTENTION_BIAS, read_attention, write_attention
+from .attention import ATTENTION_BIAS, read_attention, require_heads_divide_width, write_attention
 from .common import DECODER_SETTINGS, DENSE_SIZE, LLAMA_TENSORS, MLP_BIAS, ROTARY_TABLES, activation
 from .family import Data, Family
 
 
 def _write_rest(spec: ModelSpec, config: Data) -> None:
     write_attention(spec, config)
-    if spec.hidden_size % (heads := config["num_attention_heads"]):
-        raise SpecError(f"num_heads ({heads}) must divide hidden_size, even with a head_dim")
+    require_heads_divide_width(spec, config)
 
 
 LLAMA = Family(

@@ -8,6 +8,7 @@ from .common import (
     DENSE_SIZE,
     LAYER,
     LLAMA_TENSORS,
+    QK_NORM_TENSORS,
     TOP_K,
     activation,
     mlp_tensors,
@@ -27,11 +28,7 @@ _MLP, _DELTA = f"{LAYER}.mlp", f"{LAYER}.linear_attn"
 _ATTENTION = {"kind": "attention", "qk_norm": True}
 _SETTINGS = (*DECODER_SETTINGS, ATTENTION_BIAS, DENSE_SIZE)
 _DEFAULTS = {"vocab_size": 151936, "max_position_embeddings": 32768}
-_TENSORS: TensorTable = {
-    **LLAMA_TENSORS,
-    "attention.q_norm": f"{LAYER}.self_attn.q_norm",
-    "attention.k_norm": f"{LAYER}.self_attn.k_norm",
-}
+_TENSORS: TensorTable = {**LLAMA_TENSORS, **QK_NORM_TENSORS}
 
 _MOE_SETTINGS = (
     *_SETTINGS,

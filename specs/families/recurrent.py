@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..kinds import GatedDeltaSpec
 from ..model import ModelSpec
@@ -19,6 +20,16 @@ def convolved_tensors(kind: str, module: str, *same: str, convolution: str = "co
         f"{kind}.conv_bias": f"{module}.{convolution}.bias",
         **{f"{kind}.{name}": f"{module}.{name}" for name in ("in_proj", "out_proj", *same)},
     }
+
+
+def qkv_convolutions(
+    module: str, keys: Callable[[Any], int] = lambda block: 1, values: Callable[[Any], int] = lambda block: 1
+) -> tuple[Part, ...]:
+    """Our one convolution as three. `keys` gives the share of the queries and of the keys, and `values` the rest."""
+    return tuple(
+        Part(f"{module}.{name}_conv1d.weight", share, layout="channel tap -> channel 1 tap", transposed=True)
+        for name, share in {"q": keys, "k": keys, "v": values}.items()
+    )
 
 
 def mamba_tensors(module: str) -> TensorTable:

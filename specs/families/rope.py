@@ -22,12 +22,25 @@ _SCALING_FIELDS = {
 _YARN_OPTIONS = ("beta_fast", "beta_slow", "attention_factor")
 
 
-def read_rope(config: Data, partial: bool = False) -> Data:
-    """The spec's `rope`, with transformers' order of precedence. Only a `partial` family can rotate part of a head."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    given = config.get(key) or {}
+def _settings_key(config: Data) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def rope_settings(config: Data) -> Data:
+    """The section of the config that holds the rotary settings."""
+    given = config.get(key := _settings_key(config)) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise ValueError(f"{key} must be one flat mapping, not {given!r:.80}")
+    return given
+
+
+def yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def read_rope(config: Data, partial: bool = False) -> Data:
+    """The spec's `rope`, with transformers' order of precedence. Only a `partial` family can rotate part of a head."""
+    key, given = _settings_key(config), rope_settings(config)
     rope: Data = {"theta": given.get("rope_theta", config.get("rope_theta", 10000.0))}
     if (fraction := given.get(_FRACTION, config.get(_FRACTION))) not in (None, 1):
         if not partial:
@@ -52,9 +65,7 @@ def _read_yarn(config: Data, given: Data) -> Data:
         factor = positive(given, "factor")
     fields = {"factor": factor, "truncate": given.get("truncate", True)}
     if given.get("mscale") and given.get("mscale_all_dim"):
-        above, below = (
-            1 + 0.1 * positive(given, key) * math.log(max(factor, 1)) for key in ("mscale", "mscale_all_dim")
-        )
+        above, below = (yarn_magnitude(factor, positive(given, key)) for key in ("mscale", "mscale_all_dim"))
         fields["attention_factor"] = above / below
     return fields | {key: given[key] for key in _YARN_OPTIONS if given.get(key) is not None}
 

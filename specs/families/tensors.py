@@ -32,6 +32,8 @@ class Part:
     """In place of a `share`: the rows that it holds, in its own order, given the block's spec."""
     transposed: bool = False
     """Its rows and its layout are those of our tensor's transpose. All the parts of a tuple must agree on this."""
+    when: Callable[[Any, ModelSpec], bool] = lambda block, spec: True
+    """Whether the format has it, given the block's spec and the model's."""
 
 
 TensorTable = Mapping[str, str | Part | tuple[Part, ...]]
@@ -54,7 +56,8 @@ def locate(table: TensorTable, spec: ModelSpec, name: str) -> tuple[list[Part], 
         entry, suffix = table[module], f".{leaf}"
     else:
         raise CheckpointError(f"the format has no place for the tensor {name}")
-    return [replace(part, name=part.name.replace("{layer}", layer) + suffix) for part in _as_mappings(entry)], block
+    parts = [part for part in _as_mappings(entry) if part.when(block, spec)]
+    return [replace(part, name=part.name.replace("{layer}", layer) + suffix) for part in parts], block
 
 
 def rows_of(parts: Sequence[Part], block: BlockSpec | None, count: int) -> Iterator[Sequence[range]]:
@@ -78,6 +81,11 @@ def _as_mappings(entry: str | Part | tuple[Part, ...]) -> tuple[Part, ...]:
     if isinstance(entry, str):
         return (Part(entry),)
     return (entry,) if isinstance(entry, Part) else entry
+
+
+def either(test: Callable[[Any, ModelSpec], bool], if_true: str, if_false: str) -> tuple[Part, Part]:
+    """A tensor whose name depends on the block's spec and the model's."""
+    return Part(if_true, when=test), Part(if_false, when=lambda block, spec: not test(block, spec))
 
 
 def qkv(query: str, key: str, value: str) -> tuple[Part, Part, Part]:

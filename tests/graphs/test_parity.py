@@ -89,11 +89,16 @@ def test_published_tensor_names_load(name, renamed, unused, tmp_path):
 
 
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 48}
+SIGLIP = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
 
 
 @pytest.mark.parametrize(
     ("model_type", "text", "vision"),
-    [("qwen3_5", "qwen3_5_text-options", QWEN_VISION), ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION)],
+    [
+        ("qwen3_5", "qwen3_5_text-options", QWEN_VISION),
+        ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION),
+        ("gemma3", "gemma3_text", SIGLIP),
+    ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(model_type, text, vision, tmp_path):
     config = {"model_type": model_type, "text_config": CONFIGS[text], "vision_config": vision, "eos_token_id": [3, 4]}
@@ -108,6 +113,39 @@ def test_the_text_model_of_a_multimodal_checkpoint(model_type, text, vision, tmp
     assert_close(reloaded(IDS, use_cache=False).logits, expected)
     with pytest.raises(bl.CheckpointError):  # that would lose the vision encoder
         bl.save(model, tmp_path / "saved", format="transformers")
+
+
+@pytest.mark.parametrize("name", ["olmo_hybrid", "deepseek_v3", "kimi_linear"])
+def test_the_names_that_transformers_has_in_memory_load(name, tmp_path):
+    theirs = reference(CONFIGS[name], tmp_path / "sharded")
+    drafting = {"model.layers.4.eh_proj.weight": torch.ones(3)} if name == "deepseek_v3" else {}
+    model = store(theirs.state_dict() | drafting, theirs.config, tmp_path)
+    assert_close(model(IDS).logits, theirs(IDS, use_cache=False).logits)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "smollm3-options",
+        "gemma3_text",
+        "gpt_oss-options",
+        "olmo_hybrid",
+        "falcon_h1-options",
+        "deepseek_v3",
+        "kimi_linear",
+    ],
+)
+def test_a_config_written_from_the_spec_alone_means_the_same_to_transformers(name, tmp_path):
+    model = randomize(bl.build(bl.load_spec(bl.load_spec(CONFIGS[name]).to_dict())))
+    theirs = reload(model, tmp_path)
+    assert theirs.config.model_type == CONFIGS[name]["model_type"]
+    assert_close(theirs(IDS, use_cache=False).logits, model(IDS).logits)
+
+
+def test_mxfp4_is_refused_by_its_tensors_too(tmp_path):
+    config = transformers.AutoConfig.for_model(**deepcopy(CONFIGS["gpt_oss"]))
+    with pytest.raises(bl.CheckpointError, match=r"quantised, as the tensor .*down_proj_blocks shows"):
+        store({"model.layers.0.mlp.experts.down_proj_blocks": torch.ones(999, dtype=torch.uint8)}, config, tmp_path)
 
 
 def test_a_mistral_with_mixed_windows_is_a_ministral(tmp_path):
@@ -133,7 +171,7 @@ def test_a_16_bit_export_keeps_the_selection_bias_exact(tmp_path):
     assert torch.equal(load_file(tmp_path / "model.safetensors")[f"backbone.{name}"], expected)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_next", "granitemoehybrid"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_next", "granitemoehybrid", "qwen3_5_moe_text"])
 def test_balance_losses(name, tmp_path):
     theirs = reference(CONFIGS[name], tmp_path)(IDS, labels=IDS, output_router_logits=True, use_cache=False)
     ours = bl.load(tmp_path)(IDS, labels=IDS)

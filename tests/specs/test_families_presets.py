@@ -11,6 +11,8 @@ from blockloom.specs.families import FAMILIES, config_from_spec
 
 ROOT = Path(__file__).parents[2]
 DESIGNED = sorted(FAMILIES.keys() - {"jamba", "llama", "gptsan-japanese"})
+MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
+KIMI_MLA = [4, 8, 12, 16, 20, 24, 27]
 
 # Each published model's config, in its own spelling, short of what equals transformers' defaults.
 PUBLISHED = {
@@ -51,6 +53,22 @@ PUBLISHED = {
     | {"num_hidden_layers": 36, "rms_norm_eps": 1e-5, "rope_theta": 1e8, "sliding_window": 32768}
     | {"layer_types": (["full_attention"] + ["sliding_attention"] * 3) * 9},
     "smollm3-3b": {"model_type": "smollm3", "rope_theta": 5e6},
+    "gemma-3-1b": {"model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 1152, "intermediate_size": 6912}
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "olmo-hybrid-7b": {"model_type": "olmo_hybrid", "rope_parameters": {"rope_theta": None}},
+    "falcon-h1-0.5b": {"model_type": "falcon_h1", "vocab_size": 32784, "hidden_size": 1024, "intermediate_size": 2048}
+    | {"num_hidden_layers": 36, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "rope_theta": 1e11}
+    | {"mamba_d_ssm": 1536, "mamba_n_heads": 24, "mamba_d_state": 128, "mamba_norm_before_gate": False}
+    | {"embedding_multiplier": 5.656854249492381, "lm_head_multiplier": 0.0390625}
+    | {"key_multiplier": 0.39062499999999994, "attention_out_multiplier": 0.9375}
+    | {"mlp_multipliers": [0.8838834764831844, 0.5859375]}
+    | {"ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.23570226039551587}
+    | {"ssm_multipliers": [0.3535533905932738, 0.25, 0.3535533905932738, 0.5, 0.3535533905932738]},
+    "deepseek-v3": {"model_type": "deepseek_v3", "max_position_embeddings": 163840}
+    | {"rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096} | MSCALES},
+    "kimi-linear-48b-a3b": {"model_type": "kimi_linear"}
+    | {"linear_attn_config": {"full_attn_layers": KIMI_MLA, "kda_layers": sorted({*range(1, 28)} - {*KIMI_MLA})}},
 }
 
 

@@ -56,6 +56,21 @@ QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_exp
 QWEN2 = SHARED | {"model_type": "qwen2"}
 WINDOWS = {"sliding_window": 5, "layer_types": ["full_attention"] + ["sliding_attention"] * 3}
 SMOLLM3 = SHARED | {"model_type": "smollm3", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GEMMA3 = SHARED | {"model_type": "gemma3_text", "head_dim": 10, "sliding_window": 5, "sliding_window_pattern": 3}
+GEMMA3 |= {"query_pre_attn_scalar": 7, "rope_theta": 500.0, "rope_local_base_freq": 20.0}
+GPT_OSS = SHARED | {"model_type": "gpt_oss", "head_dim": 10, "sliding_window": 5, "num_local_experts": 5}
+GPT_OSS |= {"num_experts_per_tok": 3, "swiglu_limit": 0.7, "router_aux_loss_coef": 0.3}
+OLMO = SHARED | {"model_type": "olmo_hybrid", "pad_token_id": 0, "eos_token_id": 2}
+FALCON = SHARED | SSM | {"model_type": "falcon_h1", "mamba_d_ssm": 72}
+FALCON |= {"embedding_multiplier": 3.0, "lm_head_multiplier": 0.3, "key_multiplier": 0.6, "mlp_multipliers": [1.4, 0.7]}
+FALCON |= {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.8, "ssm_in_multiplier": 1.3}
+FALCON |= {"ssm_out_multiplier": 0.4, "ssm_multipliers": [0.5, 0.9, 1.5, 0.75, 1.1]}
+LATENT = SHARED | {"num_key_value_heads": 6, "kv_lora_rank": 13, "qk_nope_head_dim": 7, "qk_rope_head_dim": 10}
+LATENT |= {"v_head_dim": 9, "moe_intermediate_size": 20, "num_experts_per_tok": 3}
+DEEPSEEK = LATENT | {"model_type": "deepseek_v3", "q_lora_rank": 17, "first_k_dense_replace": 1}
+DEEPSEEK |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+KIMI = LATENT | {"model_type": "kimi_linear", "num_experts": 5, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+KDA = {"num_heads": 3, "head_dim": 14, "short_conv_kernel_size": 5, "full_attn_layers": [2, 4], "kda_layers": [1, 3]}
 CONFIGS = {
     "jamba": JAMBA,
     "jamba-dense": JAMBA | {"num_experts": 1, "tie_word_embeddings": True, "mamba_dt_rank": "auto", "head_dim": 10},
@@ -139,4 +154,29 @@ CONFIGS = {
     "smollm3-options": SMOLLM3
     | WINDOWS
     | {"use_sliding_window": True, "no_rope_layers": [0, 1, 0, 1], "attention_bias": True, "mlp_bias": True},
+    "gemma3_text": GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3_text-options": GEMMA3
+    | WINDOWS
+    | {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 0.5, "attention_bias": True}
+    | {"tie_word_embeddings": False, "hidden_activation": "silu"},
+    "gpt_oss": GPT_OSS,
+    "gpt_oss-options": GPT_OSS | WINDOWS | {"attention_bias": False, "rope_scaling": {"rope_type": "default"}},
+    "olmo_hybrid": OLMO | {"rope_parameters": {"rope_type": "default", "rope_theta": None}},
+    "olmo_hybrid-options": OLMO
+    | DELTA
+    | {"layer_types": ["full_attention", "linear_attention"] * 2, "linear_allow_neg_eigval": False}
+    | {"attention_bias": True, "rope_theta": 50.0, "head_dim": 10, "hidden_act": "gelu"},
+    "falcon_h1": FALCON,
+    "falcon_h1-norm": FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2},
+    "falcon_h1-options": FALCON
+    | SSM_OPTIONS
+    | {"mamba_rms_norm": True, "mamba_d_ssm": None, "projectors_bias": True, "mlp_bias": True},
+    "deepseek_v3": DEEPSEEK | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.5}},
+    "deepseek_v3-options": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_shared_experts": 2}
+    | {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "hidden_act": "gelu"},
+    "kimi_linear": KIMI | {"linear_attn_config": KDA},
+    "kimi_linear-options": KIMI
+    | {"linear_num_heads": 4, "linear_head_dim": 11, "layer_types": ["full_attention"] + ["linear_attention"] * 3}
+    | {"mlp_layer_types": ["sparse", "dense"] * 2, "q_lora_rank": 17, "n_shared_experts": 2, "norm_topk_prob": False},
 }

@@ -62,10 +62,13 @@ EVERY_KIND = mixture(
         "head": {"projection": "silu", "logit_bias": True},
     }
 )
-FOREIGN = {  # a fused tensor in parts, experts one by one, and transposed tensors
+FOREIGN = {  # a fused tensor in parts, experts one by one, transposed and interleaved tensors, scattered rows
     "jamba": {"num_experts": 4, "mamba_proj_bias": True},
     "gpt2": {},
     "bamba": {},
+    "gpt_oss": {"num_local_experts": 4},
+    "qwen3_5_text": {"linear_num_key_heads": 2, "num_hidden_layers": 1},
+    "kimi_linear-options": {"num_experts": 4},
 }
 TINY = "jamba-7m", "--set", "num_layers=2", "--backend", "eager"
 CHECKS = {}
