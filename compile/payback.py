@@ -23,9 +23,12 @@ class Payback:
         self._lost: dict[Hashable, float] = defaultdict(float)
         self._regions: dict[Hashable, set[str]] = defaultdict(set)  # those that have had to run uncompiled
         self._due: set[Hashable] = set()
+        self.is_long_job = False  # the caller knows that everything will repay its time
 
     def is_due(self, case: Hashable, region: str, tokens: int) -> bool:
         """Whether to compile this call of a region, which has no graph yet. If not, it is counted as a loss."""
+        if self.is_long_job:
+            return True
         if case not in self._due:
             self._regions[case].add(region)
             cost = _GRAPH_SECONDS * len(self._regions[case]) + (0 if self._due else _START_SECONDS)

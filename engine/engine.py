@@ -116,6 +116,11 @@ class Engine:
         """Whether the latest step ran compiled."""
         return self.backend == "tensorrt" or self._core.compiler.ran_compiled
 
+    def expect_long_job(self) -> None:
+        """Have the default backend compile each graph when it is first needed, without waiting for that to pay."""
+        if (payback := self._core.compiler.payback) is not None:
+            payback.is_long_job = True
+
     def clear_prefixes(self) -> None:
         """Drop all saved prefixes."""
         with self._driver.exclusive():

@@ -149,7 +149,8 @@ def from_texts(
         raise InputError(f"prefix_text must be one text, or one for each of the {len(texts)} prompts")
     prompts = []
     for index, (text, prefix, vector) in enumerate(zip(texts, prefixes, _spouts(spec, spout, len(texts)), strict=True)):
-        encoded = encode(tokenizer, text, prefix, template_options)
+        if index == 0 or text is not texts[index - 1] or prefix != prefixes[index - 1]:  # copies are tokenised once
+            encoded = encode(tokenizer, text, prefix, template_options)
         ids = checked_ids(f"prompt {index}", np.array(encoded.ids, dtype=np.int64), spec.vocab_size)
         types = [encoded.token_types] if encoded.token_types and (spec.prefix_lm or prefix) else None
         flags = inputs.as_prefix(spec, types, CPU, (1, len(ids)))

@@ -78,9 +78,10 @@ def make_request(
         for generation in generations:  # its state after a reply is not that after the same tokens in a prompt
             generation.worth_saving = generation.prefill_end
     if finds_branches and tokenizer is not None:
-        for generation, text in zip(generations, texts, strict=False):
+        for index, (generation, text) in enumerate(zip(generations, texts, strict=False)):
             if not isinstance(text, str):
-                points = prompting.branch_points(tokenizer, text, generation.prompt, template)
+                if index == 0 or text is not texts[index - 1]:  # copies share the first one's points
+                    points = prompting.branch_points(tokenizer, text, generation.prompt, template)
                 generation.save_points |= {point for point in points if point >= shortest_prefix(generation.prompt)}
     return Request(generations, given_ids, settings.filler)
 

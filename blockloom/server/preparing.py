@@ -1,11 +1,13 @@
 """From a request's body to a job: prompts are tokenised and checked, and OpenAI's fields become engine options."""
 
 import secrets
-from typing import cast
+from collections.abc import Mapping
+
+from pydantic_core import to_json
 
 from blockloom.engine import Engine
 from blockloom.engine.options import template_options
-from blockloom.engine.prompts import Text, encode, is_conversation
+from blockloom.engine.prompts import Text, encode, is_one_text
 from blockloom.engine.sequence import Generation
 from blockloom.graphs.tokenizers import Message
 from blockloom.specs import GenerationSettings
@@ -14,7 +16,7 @@ from .bodies import Body, ChatBody, ChatMessage, CompletionBody
 from .errors import ApiError
 from .job import Choice, Job
 from .logprobs import PromptScores
-from .settings import MAX_ECHOED_LOGPROBS
+from .settings import MAX_ECHOED_LOGPROBS, MAX_PROMPT_BYTES_PER_TOKEN
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is all that fits
 _LEAST_TOP_P = 1e-9  # OpenAI allows 0, which keeps only the likeliest token
@@ -63,19 +65,12 @@ def _generations(
     default_tokens: int,
 ) -> list[Generation]:
     """The `n` replies to one prompt."""
-    is_ids = isinstance(prompt, list) and not is_conversation(prompt)
-    length = len(
-        prompt if is_ids else encode(engine.tokenizer, cast(Text, prompt), None, template_options(options)).ids
-    )
+    length = _token_count(engine, body, prompt, template_options(options))
     room, limit = engine.max_length - length, body.token_limit
     if limit is None:
         limit = max(1, min(default_tokens, room))
     if limit > room:
-        message = (
-            f"the model's maximum context length is {engine.max_length} tokens, "
-            f"but the prompt has {length} and the reply needs {limit}"
-        )
-        raise ApiError(400, message, "messages" if isinstance(body, ChatBody) else "prompt", "context_length_exceeded")
+        raise _too_long(engine, body, f"the prompt has {length} and the reply needs {limit}")
     generations = engine.new_request([prompt] * body.n, limit, options, top_logprobs).generations
     for generation in generations:
         if generation.stop_strings is not None:
@@ -83,6 +78,20 @@ def _generations(
         if not body.cache_prompt:
             generation.reusable = 0
     return generations
+
+
+def _token_count(engine: Engine, body: Body, prompt: Text | list[int], template: Mapping[str, object]) -> int:
+    if not is_one_text(prompt):
+        return len(prompt)
+    size, most = len(to_json([prompt, template])), MAX_PROMPT_BYTES_PER_TOKEN * engine.max_length
+    if size > most:
+        raise _too_long(engine, body, f"the prompt has {size:,} bytes, and may have {most:,}")
+    return len(encode(engine.tokenizer, prompt, None, template).ids)
+
+
+def _too_long(engine: Engine, body: Body, reason: str) -> ApiError:
+    message = f"the model's maximum context length is {engine.max_length} tokens, but {reason}"
+    return ApiError(400, message, "messages" if isinstance(body, ChatBody) else "prompt", "context_length_exceeded")
 
 
 def _options(body: Body, defaults: GenerationSettings) -> dict[str, object]:

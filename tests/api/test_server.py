@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from string import ascii_letters
 from typing import Literal
 
-import httpx
+import httpx2
 import openai
 import pydantic
 import pytest
@@ -40,7 +40,7 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def http(server):
-    with httpx.Client(base_url=server.url, timeout=None, trust_env=False) as http:
+    with httpx2.Client(base_url=server.url, timeout=None, trust_env=False) as http:
         yield http
 
 
@@ -228,6 +228,8 @@ REFUSALS = [
     ({"logit_bias": {"9999": 1}}, "not a token id"),
     ({"max_tokens": 150}, "maximum context length is 160"),
     ({"prompt": "x" * 160}, "maximum context length is 160"),
+    ({"prompt": "x" * 2**20}, "bytes, and may have 5,120"),
+    ({"chat_template_kwargs": {"mood": "x" * 2**20}}, "bytes, and may have 5,120"),
     ({"prompt": ""}, "is empty"),
     ({"prompt": [1, 9999]}, "holds 9999"),
     (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),

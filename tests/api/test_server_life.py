@@ -11,7 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
+import httpx2
 import pytest
 import torch
 from serving import serving, wait_until
@@ -19,6 +19,7 @@ from texts import text_model
 from tiny import runner_of
 
 import blockloom as bl
+from blockloom.compile import regions
 from blockloom.server import Server, Settings, job
 
 SECRET = "a private prompt"
@@ -44,7 +45,7 @@ def connected(engine, log=lambda line: None, **settings):
 
 
 def client_of(url):
-    return httpx.Client(base_url=url, timeout=None, trust_env=False)
+    return httpx2.Client(base_url=url, timeout=None, trust_env=False)
 
 
 def complete(client, fields=SHORT, **headers):
@@ -53,7 +54,7 @@ def complete(client, fields=SHORT, **headers):
 
 def send_only(server, fields):
     """A connection with a small buffer, on which a request has been sent and nothing read."""
-    url = httpx.URL(server.url)
+    url = httpx2.URL(server.url)
     connection = http.client.HTTPConnection(url.host, url.port)
     connection.sock = socket.socket()
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
@@ -81,6 +82,21 @@ def test_it_answers_503_until_it_is_ready_and_a_taken_port_is_named():
         taken = Settings(model_name="m", port=client.base_url.port)
         with pytest.raises(bl.InputError, match="already in use"), Server(taken):
             pass
+
+
+def test_a_default_engine_stops_putting_off_its_compilation_before_the_server_is_ready(model, monkeypatch):
+    class Compiles(Exception):
+        pass
+
+    def compile_region(*arguments):
+        raise Compiles
+
+    monkeypatch.setattr(regions, "has_compiler", lambda: True)
+    monkeypatch.setattr(regions.Region, "_run_traced", compile_region)
+    engine = bl.Engine(model, 1, 16)
+    engine.generate("a", 2)
+    with Server(Settings(model_name="m", port=0)) as server, pytest.raises(Compiles):
+        server.run(engine, lambda: pytest.fail("ready, though nothing has compiled"))
 
 
 def test_web_pages_and_large_bodies_are_refused_and_prompts_are_not_logged(engine):
