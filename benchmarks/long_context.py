@@ -10,7 +10,7 @@ import time
 import torch
 
 import blockloom as bl
-from blockloom.bench.run import memory_watch
+from blockloom.bench.memory import memory_watch
 
 VARIANTS = {"hybrid": {}, "all attention": {"schedule.mixer": [{"use": "attn"}]}}
 NEW_TOKENS = 32

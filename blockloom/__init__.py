@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .adapters.transformers import to_transformers as to_transformers
     from .bench import benchmark as benchmark
+    from .bench import compare as compare
     from .common.errors import BackendError as BackendError
     from .common.errors import BlockloomError as BlockloomError
     from .common.errors import CheckpointError as CheckpointError
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     ".adapters.transformers": ["to_transformers"],
-    ".bench": ["benchmark"],
+    ".bench": ["benchmark", "compare"],
     ".engine": ["Completion", "Engine", "Scores"],
     ".evaluation": ["evaluate"],
     ".compile.export": ["export"],

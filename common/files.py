@@ -2,7 +2,7 @@
 
 The caller passes `is_ours`, a test that recognises its own kind of file:
 
-    CSV                 write_file(path, text, csv_starting_with("model", "system"))
+    CSV                 write_file(path, csv_text(rows), csv_starting_with("model", "system"))
     JSON                write_file(path, text, json_with_keys("format_version", "run"))
     YAML, HTML or SVG   write_file(path, with_mark(text, path.suffix), has_mark)
     a matplotlib plot   save_plot(figure, path)
@@ -14,11 +14,13 @@ A checkpoint is several files, which `graphs/checkpoints/atomic.py` replaces tog
 
 import csv
 import hashlib
+import io
+import json
 import os
 import re
 import stat
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -147,6 +149,20 @@ def csv_starting_with(*columns: str) -> IsOurs:
         return tuple(next(csv.reader([header]))[: len(columns)]) == columns
 
     return is_ours
+
+
+def csv_text(rows: Sequence[Mapping[str, object]]) -> str:
+    """A column for each key. Text that starts like a formula gets an apostrophe, so that no spreadsheet runs it."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, dict | list):
+            return json.dumps(value, ensure_ascii=False)
+        return f"'{value}" if isinstance(value, str) and value and not value[0].isalnum() else value
+
+    columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, line) for line in (columns, *(map(row.get, columns) for row in rows)))
+    return text.getvalue()
 
 
 def require_plottable(path: Path) -> None:

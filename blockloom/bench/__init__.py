@@ -1,6 +1,6 @@
-"""Timing a model beside its peers and beside the machine's limits, in one run."""
+"""Timing models beside each other, beside their peers and beside the machine's limits, in one run."""
 
-from .report import Report
-from .run import benchmark
+from .report import Comparison, Report
+from .run import benchmark, compare
 
-__all__ = ["Report", "benchmark"]
+__all__ = ["Comparison", "Report", "benchmark", "compare"]

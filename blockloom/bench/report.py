@@ -1,15 +1,15 @@
 """A benchmark's results, as data, CSV or a plot."""
 
-import csv
-import io
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from blockloom.common.files import csv_starting_with, require_plottable, save_plot, write_file
+from blockloom.common.files import csv_starting_with, csv_text, require_plottable, write_file
 
 from .limits import Limits
+from .load import LoadResult
+from .systems import Ours
 
 is_our_csv = csv_starting_with("model", "system", "setting", "phase")
 
@@ -30,6 +30,8 @@ class Result:
     share_of_limit: float  # of the matmul rate (prefill) or bandwidth (decode), counting our model's FLOPs or bytes
     speedup: float  # our rate over this one
     logit_error: float | None  # relative to ours; None for a peer that gives no logits, and so is not checked
+    cache_bytes: int | None  # what this case needs, with its new tokens; None for a peer
+    peak_bytes: int | None  # the weights, that cache, and the most that was taken besides while the case ran
 
 
 @dataclass
@@ -42,44 +44,57 @@ class Report:
     first_token_seconds: float  # from the built model, compiling included
     weight_bytes: int
     cache_bytes: int
-    peak_bytes: int  # the process's resident memory on a CPU, the tensors' on a GPU
+    peak_bytes: int  # the process's resident memory on a CPU, the tensors' on a GPU; without other designs
     runtime_bytes: int  # the part of that from before the model was made
     limits: Limits
     results: list[Result]
-    skipped: list[str] = field(default_factory=list)  # the peers' settings that failed, and why
+    skipped: list[str] = field(default_factory=list)  # what was left out, and why
     breakdown: dict[str, dict[str, float]] | None = None
+    loads: list[LoadResult] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
-        # A spreadsheet would run a name that starts like a formula.
-        model = self.model if self.model[:1].isalnum() else f"'{self.model}"
-        rows = [{"model": model} | asdict(result) for result in self.results]
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
-        write_file(Path(path), text.getvalue(), is_our_csv)
+        Comparison([self]).write_csv(path)
 
     def write_plot(self, path: str | os.PathLike[str]) -> None:
         """Bars of each system's rate in each case, with their spread. The suffix chooses the format."""
-        require_plottable(Path(path))
-        from matplotlib.figure import Figure
+        Comparison([self]).write_plot(path)
 
-        figure = Figure(figsize=(11, 4.5), layout="constrained")
-        for axes, phase in zip(figure.subplots(1, 2), ("prefill", "decode"), strict=True):
-            results = [result for result in self.results if result.phase == phase]
-            cases = list(dict.fromkeys((result.batch_size, result.context) for result in results))
-            systems = list(dict.fromkeys(result.system for result in results))
-            width = 0.8 / len(systems)
-            for number, system in enumerate(systems):
-                own = [result for result in results if result.system == system]
-                places = [cases.index((r.batch_size, r.context)) - 0.4 + (number + 0.5) * width for r in own]
-                spread = [[r.rate - r.slowest for r in own], [r.fastest - r.rate for r in own]]
-                axes.bar(places, [r.rate for r in own], width, yerr=spread, label=system)
-            axes.set_xticks(range(len(cases)), [f"{rows} × {context:,}" for rows, context in cases])
-            axes.set(title=phase, xlabel="batch size × prompt length", ylabel="tokens a second")
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-        figure.suptitle(f"{self.model} on {self.machine}, {self.threads} threads", parse_math=False)
-        save_plot(figure, Path(path))
+
+@dataclass
+class Comparison:
+    """The reports of designs that were timed in turns."""
+
+    reports: list[Report]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """A row for each result. Loads have the phase `load`, their clients as the batch size, and more columns."""
+        rows = [
+            {"model": report.model} | row
+            for report in self.reports
+            for row in (*map(asdict, report.results), *map(_load_row, report.loads))
+        ]
+        write_file(Path(path), csv_text(rows), is_our_csv)
+
+    def write_plot(self, path: str | os.PathLike[str]) -> None:
+        """Each design's speed and memory, against the context or the batch size. The suffix chooses the format."""
+        require_plottable(Path(path))
+        from .plots import write_plot  # it needs matplotlib
+
+        write_plot(self.reports, Path(path))
+
+
+def _load_row(load: LoadResult) -> dict[str, object]:
+    """It has every column of a result, so that those come first in the file."""
+    row: dict[str, object] = {column.name: None for column in fields(Result)}
+    row |= {"system": Ours.name, "phase": "load"} | asdict(load)
+    row["batch_size"] = row.pop("clients")
+    for name in ("first_token", "next_token"):
+        row |= {f"{name}_p{percentile}": seconds for percentile, seconds in getattr(load, name).items()}
+        del row[name]
+    return row

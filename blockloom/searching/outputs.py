@@ -1,8 +1,6 @@
 """The output folder. A file of checksums tells the study's own files from those that the user added or edited."""
 
-import csv
 import hashlib
-import io
 import json
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from blockloom.common.errors import CheckpointError, InputError
-from blockloom.common.files import is_replaceable, json_with_keys, remove_file, require_replaceable, write_file
+from blockloom.common.files import (
+    csv_text,
+    is_replaceable,
+    json_with_keys,
+    remove_file,
+    require_replaceable,
+    write_file,
+)
 from blockloom.common.progress import Progress
 from blockloom.specs.writing import spec_yaml
 
@@ -46,7 +51,7 @@ class Folder:
     def write(self, result: Result) -> None:
         """Write the finalists, the table and the report, and delete the specs of former finalists."""
         texts = {spec_file(trial): spec_yaml(trial.spec) for trial in result.pareto}
-        texts |= {_TABLE: _table(result), _REPORT: report_html(result)}
+        texts |= {_TABLE: csv_text([result.row(trial) for trial in result.trials]), _REPORT: report_html(result)}
         with self._lock:
             checksums = self._read_checksums()
             is_ours = partial(self._is_listed, checksums)
@@ -92,20 +97,3 @@ class Folder:
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def _cell(value: object) -> object:
-    """Text that starts like a formula gets an apostrophe, so that a spreadsheet does not run it."""
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value and not value[0].isalnum() else value
-
-
-def _table(result: Result) -> str:
-    rows = [result.row(trial) for trial in result.trials]
-    columns = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
-    return text.getvalue()

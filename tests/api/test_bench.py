@@ -10,7 +10,7 @@ from tiny import random_model
 
 import blockloom as bl
 from blockloom.bench import limits, systems
-from blockloom.bench.run import memory_watch
+from blockloom.bench.memory import memory_watch
 from blockloom.cli import main
 
 SMALL = {"hidden_size": 32, "num_layers": 5, "vocab_size": 256}

@@ -42,6 +42,8 @@ def test_the_program_is_given_our_work_and_is_reported_as_unchecked(tmp_path, us
     theirs = [(r.system, r.phase, r.batch_size, r.rate, r.logit_error) for r in report.results if r.speedup != 1]
     assert theirs == [(f"{path} Q8_0", "prefill", 1, 9 / 2, None), (f"{path} Q8_0", "decode", 1, 4 / 2, None)]
     assert ["batch size 1" in reason for reason in report.skipped] == [True]
+    report.write_csv(table := tmp_path / "results.csv")
+    assert f"'{path} Q8_0,'-fa 1 " in table.read_text()  # a spreadsheet would take `-fa 1` for a formula
     calls = path.with_suffix(".log").read_text().splitlines()[-2:]
     for call, test in zip(calls, ["-p 9 -n 0", decode], strict=True):
         assert call.endswith(f"q8_0.gguf -t {torch.get_num_threads()} -o json -ngl 0 {test} -r 2 -fa 1 $(date)")
