@@ -9,8 +9,9 @@ from .linear import Embedding, Linear
 from .mamba import Mamba
 from .mamba2 import Mamba2
 from .mla import MLA
-from .mlp import ACTIVATIONS, MLP
+from .mlp import MLP
 from .norm import Norm
+from .ops import ACTIVATIONS
 from .short_conv import ShortConv
 
 __all__ = [

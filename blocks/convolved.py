@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import ops
 from .contract import Block, Context, State
-from .mlp import ACTIVATIONS
+from .ops import ACTIVATIONS
 
 _INITIAL_STEPS = (1e-3, 1e-1)  # the range of time steps at initialisation, from the Mamba paper
 

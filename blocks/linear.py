@@ -1,6 +1,7 @@
-"""Weight matrices: dense, stacked by expert, or looked up by row; in floating point or int8."""
+"""Weight matrices: dense, stacked by expert, or looked up by row; in floating point or quantised."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any, Self
 
 import torch
@@ -8,21 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import ops
-from .exact import KeepsFloat32
 from .memory import empty_weight
+from .torch_internals import has_forward_hooks
+from .weight_formats import WeightFormat
 
 _PIECE = 2**20  # weights converted at a time, which bounds the temporary memory
 
 
-class Linear(KeepsFloat32):
+class Linear(nn.Module):
     """`x @ weight.T + bias`. With `experts`, a stack of such layers, of which each token picks its own.
 
-    An int8 `weight` comes with a float32 `scale` for each output. A `precise` layer is never quantised. Its input
+    A quantised `weight` comes with a `scale`, as its `format` says. A `precise` layer is never quantised. Its input
     is also never rounded to bfloat16, which the other layers of a bfloat16 model may do for speed. `std` overrides
     the model's standard deviation for the initial weights.
     """
 
-    float32_buffers = ("scale",)
     scale: Tensor | None
 
     def __init__(
@@ -41,42 +42,51 @@ class Linear(KeepsFloat32):
         self.bias = nn.Parameter(torch.empty(rows)) if bias else None
         self.register_buffer("scale", None)
         self.precise, self.std = precise, std
+        self.format: WeightFormat | None = None
         self.quantized_from: torch.dtype | None = None
 
-    def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[outputs, inputs] or [experts, outputs, inputs], however the weights are stored."""
+        *rows, stored = self.weight.shape
+        return (*rows, stored if self.format is None else stored * self.format.layout.per_byte)
+
+    def forward(self, x: Tensor, choices: Tensor | None = None, epilogue: ops.Epilogue = ops.NO_EPILOGUE) -> Tensor:
         """[..., inputs] to [..., outputs]; with `choices` [..., k], [..., 1 or k, inputs] to [..., k, outputs].
 
         A negative choice is skipped, and what it yields is finite but meaningless.
         """
-        weight, dtype = self.weight, x.dtype
-        if self.scale is not None and dtype == torch.float16:
-            x = x.bfloat16()  # before they are scaled, the sums would overflow
-        may_round = not self.precise and torch.bfloat16 in (weight.dtype, self.quantized_from)
-        y = ops.linear(x, weight, may_round) if choices is None else ops.expert_linear(x, weight, choices, may_round)
-        rows = ... if choices is None else choices.clamp(min=0)
-        if self.scale is not None:
-            y = (y * self.scale[rows]).to(dtype)
-        return y if self.bias is None else y + self.bias[rows].to(y.dtype)
+        may_round = not self.precise and torch.bfloat16 in (self.weight.dtype, self.quantized_from)
+        return ops.project(x, self.weight, self.scale, self.bias, choices, epilogue, may_round)
 
-    def use_int8(self) -> None:
-        """Swap the weights for int8 ones of the same shape, which `assign` must then fill."""
-        self.quantized_from = self.weight.dtype
-        self.weight = nn.Parameter(empty_weight(self.weight.shape, torch.int8, self.weight.device), requires_grad=False)
-        self.scale = torch.empty(self.weight.shape[:-1], dtype=torch.float32, device=self.weight.device)
+    def use_format(self, format: WeightFormat) -> None:
+        """Swap the weights for quantised ones, which `assign` must then fill."""
+        shape, device, layout = self.shape, self.weight.device, format.layout
+        self.quantized_from, self.format = self.quantized_from or self.weight.dtype, format
+        weight = empty_weight(layout.weight_shape(shape), format.weight_dtype, device)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.scale = empty_weight(layout.scale_shape(shape), format.scale_dtype, device)
+
+    def dequantize(self) -> None:
+        """Swap quantised weights for the floating-point values that they stand for."""
+        if self.format is not None:
+            self.weight = nn.Parameter(self.values())
+            self.scale = self.format = self.quantized_from = None
 
     @torch.no_grad()
     def assign(self, values: Tensor, rows: Any = ...) -> None:
         """Set `weight[rows]` from floating-point values. `rows` is a basic index of all axes but the last."""
         weight = self.weight[rows]
-        if self.scale is None:
+        if self.format is None or self.scale is None:
             weight.copy_(values)
             return
-        (low, high), scales = values.aminmax(dim=-1), self.scale[rows]
-        scales.copy_(self.row_absmax(torch.maximum(-low, high).to(scales.device, torch.float32)) / 127)
-        step = max(1, _PIECE // weight.shape[-1])
-        pieces = (t.split(step) for t in (values.flatten(0, -2), weight.flatten(0, -2), scales.view(-1, 1)))
-        for source, target, scale in zip(*pieces, strict=True):
-            target.copy_((source.to(target.device, torch.float32) / scale.clamp(min=torch.finfo().tiny)).round_())
+        scale, step = self.scale[rows], max(1, _PIECE // values.shape[-1])
+        for matrix in product(*map(range, weight.shape[:-2])):
+            for start in range(0, weight.shape[-2], step):
+                index = (*matrix, slice(start, start + step))
+                piece = values[index].to(weight.device, torch.float32)
+                scale[index] = self.format.scales(piece, self.row_absmax)
+                weight[index] = self.format.quantize(piece, scale[index])
 
     def row_absmax(self, own: Tensor) -> Tensor:
         """Each row's largest magnitude, from the largest in this layer. A layer that is sharded overrides it."""
@@ -85,11 +95,11 @@ class Linear(KeepsFloat32):
     def values(self, rows: Any = ...) -> Tensor:
         """`weight[rows]` in floating point."""
         weight = self.weight.detach()[rows]
-        return weight if self.scale is None else weight * self.scale[rows].unsqueeze(-1)
+        return weight if self.format is None or self.scale is None else self.format.dequantize(weight, self.scale[rows])
 
     def draw(self, std: float) -> None:
         """Initialise the weights. They are drawn in float32, so that a seed gives the same model in every dtype."""
-        *stack, outputs, inputs = self.weight.shape
+        *stack, outputs, inputs = self.shape
         step = max(1, _PIECE // inputs)
         for expert in [(e,) for e in range(stack[0])] if stack else [()]:
             for start in range(0, outputs, step):
@@ -101,10 +111,25 @@ class Linear(KeepsFloat32):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.quantized_from is not None:  # cast it as the unquantised weight would have been cast
             self.quantized_from = fn(self.weight.new_empty(0, dtype=self.quantized_from)).dtype
-        return super()._apply(fn, recurse)
+        scale = self.scale
+        super()._apply(fn, recurse)
+        if scale is not None and self.scale is not None and self.scale.dtype != scale.dtype:
+            self.scale = scale.to(self.scale.device)  # its dtype is part of the format
+        return self
 
     def extra_repr(self) -> str:
-        return f"{tuple(self.weight.shape)}, {self.weight.dtype}, bias={self.bias is not None}"
+        stored = self.weight.dtype if self.format is None else self.format.name
+        return f"{self.shape}, {stored}, bias={self.bias is not None}"
+
+
+def with_epilogue(layer: nn.Module, x: Tensor, choices: Tensor | None, epilogue: ops.Epilogue) -> Tensor:
+    """`epilogue.apply(layer(x, choices))`, fused unless something may want the layer's own output.
+
+    That could be autograd, a hook, an adapter around the layer, or the all-reduce of a sharded one.
+    """
+    if type(layer) is Linear and not torch.is_grad_enabled() and not has_forward_hooks(layer):
+        return layer(x, choices, epilogue)
+    return epilogue.apply(layer(x, choices))
 
 
 class Float32Linear(Linear):
@@ -126,4 +151,6 @@ class Embedding(Linear):
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         rows = F.embedding(ids, self.weight)
-        return (rows if self.scale is None else rows * self.scale[ids].unsqueeze(-1)).to(dtype)
+        if self.format is not None and self.scale is not None:
+            rows = self.format.dequantize(rows, self.scale[ids])
+        return rows.to(dtype)

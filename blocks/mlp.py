@@ -1,7 +1,5 @@
 """The MLP, alone or as a stack of experts."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,18 +8,9 @@ from blockloom.specs.kinds import ExtSpec, MLPSpec
 from blockloom.specs.kinds.feed_forward import FeedForwardSpec
 
 from .contract import Block, Context, State, register_block
-from .linear import Linear
-from .ops import gated
+from .linear import Linear, with_epilogue
+from .ops import Epilogue
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "tanh": torch.tanh,
-}
 
 
 class FeedForward(Block):
@@ -32,15 +21,15 @@ class FeedForward(Block):
         self.up = Linear(width, (2 if spec.gated else 1) * spec.intermediate_size, spec.bias, experts=experts)
         self.down = Linear(spec.intermediate_size, width, spec.bias, experts=experts)
 
-    def transform(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
-        activation = ACTIVATIONS[self.spec.activation]
-        hidden = self.up(x, choices)
-        if not self.spec.has_plain_activation:
-            hidden = _adjusted(hidden, self.spec)
-        hidden = gated(hidden, activation) if self.spec.gated else activation(hidden)
+    def transform(self, x: Tensor, choices: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+        activation = Epilogue(self.spec.activation, self.spec.gated)
+        if self.spec.has_plain_activation:
+            hidden = with_epilogue(self.up, x, choices, activation)
+        else:
+            hidden = activation.apply(_adjusted(self.up(x, choices), self.spec))
         if self.training:
             hidden = F.dropout(hidden, self.spec.dropout)
-        return self.down(hidden, choices)
+        return with_epilogue(self.down, hidden, choices, Epilogue(residual=residual))
 
 
 def _adjusted(hidden: Tensor, spec: FeedForwardSpec) -> Tensor:

@@ -77,6 +77,11 @@ def global_forward_hooks() -> tuple[Mapping[int, object], ...]:
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a forward hook would fire on this module itself, or its `forward` has been replaced."""
+    return any(global_forward_hooks()) or any(forward_hooks(module)) or "forward" in vars(module)
+
+
 def hooks_ever_registered() -> int:
     return RemovableHandle.next_id
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from blockloom.blocks import Context, State
-from blockloom.blocks.torch_internals import forward_hooks, global_forward_hooks
+from blockloom.blocks.torch_internals import has_forward_hooks
 from blockloom.graphs.layers import Layer
 from blockloom.graphs.model import PLAIN_CALLS, Calls, Model
 from blockloom.graphs.shared_kv import with_borrowed
@@ -23,8 +23,7 @@ _CONTEXT_FIELDS = tuple(field.name for field in fields(Context))
 
 def has_hooks(*modules: nn.Module | None) -> bool:
     """Whether a forward hook would fire anywhere in these modules, or one of them has had its `forward` replaced."""
-    parts = (part for module in modules if module is not None for part in module.modules())
-    return any(global_forward_hooks()) or any(any(forward_hooks(part)) or "forward" in vars(part) for part in parts)
+    return any(has_forward_hooks(part) for module in modules if module is not None for part in module.modules())
 
 
 def _embed(

@@ -18,6 +18,7 @@ _ELEMENTS = {
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
     torch.int8: types.int8,
+    torch.uint8: types.uint8,
     torch.int32: PAIR,
     torch.int64: types.int64,
 }

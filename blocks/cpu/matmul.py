@@ -2,7 +2,7 @@
 
 A pair is one token and one of the `repeat` experts that it visits, and gives one row of the output. A dense product
 has one expert, so its pairs are its tokens. `w` is [E, N, K] as the model holds it, in any storage type, and is never
-copied whole. Threads split N.
+copied whole. Threads split the outputs. Each product's last arguments are the fields of an `Epilogue`.
 
 The `plan` is an array of four parts:
 1. E + 1 offsets: where each expert's pairs start in parts 3 and 4.
@@ -11,11 +11,13 @@ The `plan` is an array of four parts:
 4. For each of those, where its input starts in x.
 """
 
+from .epilogue import Epilogue, columns, finish
 from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
+from .target import PANEL_BLOCK_ROWS as BLOCK_ROWS
 from .target import LANES, PANEL, ROWS
 from .tiles import dot_tile, load_words, outer_tile, per_word, transpose
 
-_BLOCK_ROWS, _BLOCK_WORDS = 128, 512  # the piece of w that waits in the second-level cache while the panels pass
+_BLOCK_WORDS = 512  # with BLOCK_ROWS, the piece of w that waits in the second-level cache while the panels pass
 _STRIDE = _BLOCK_WORDS + LANES  # off a power of two, so that its rows don't compete for the same cache sets
 _INPUTS = ROWS // 2  # `gemv` takes this many inputs at once: the registers hold their sums for four rows of w
 
@@ -74,37 +76,53 @@ def gemv(
     experts: int,
     x: Pointer,
     w: Pointer,
-    n: int,
     k: int,
-    out: Pointer,
     ahead: int,
+    sums: Pointer,
+    *last: Pointer,
 ) -> None:
-    """For a few pairs to an expert, which is memory-bound: read each weight once, in a few long sequential runs."""
-    first, end = share(n, LANES, part, parts)
-    order, inputs = sorted_pairs(plan, experts)
-    quarter, last, is_bf16 = (end - first + 3) // 4, end - 1, per_word(x) == 2
+    """For a few pairs to an expert, which is memory-bound. `sums` has room for [pairs, N]."""
+    epilogue, order = Epilogue(*last), sorted_pairs(plan, experts)[0]
+    outputs, n = epilogue.outputs, epilogue.halves * epilogue.outputs
+    first, end = share(outputs, LANES, part, parts)
     for expert in range(experts):
-        weights, start, stop = offset(w, expert * n * k), plan[expert], plan[expert + 1]
-        for turn in range(quarter if stop > start else 0):
-            if _INPUTS == 4 and not is_bf16 and stop - start > 2:  # four rows at once, one from each quarter
-                r0, r1, r2, r3 = turn, turn + quarter, turn + 2 * quarter, turn + 3 * quarter
+        for half in range(epilogue.halves if plan[expert + 1] > plan[expert] else 0):
+            weights, own = offset(w, (expert * n + half * outputs) * k), offset(sums, half * outputs)
+            _stream_rows(plan, experts, expert, x, weights, first, end, n, k, own, ahead)
+        for output in range(first, end if plan[expert + 1] > plan[expert] else first, LANES):
+            these = columns(epilogue, expert, output, end - output)
+            for at in range(plan[expert], plan[expert + 1]):
+                row = offset(sums, order[at] * n + output)
+                finish(epilogue, these, order[at], load(row, 0, these.width), load(row, n - outputs, these.width))
+
+
+@kernel
+def _stream_rows(
+    plan: Pointer, experts: int, expert: int, x: Pointer, w: Pointer, first: int, end: int, n: int, k: int, out: Pointer, ahead: int
+) -> None:
+    """Multiply one expert's pairs by some of its rows. Each weight is read once, in a few long sequential runs."""
+    (order, inputs), start, stop = sorted_pairs(plan, experts), plan[expert], plan[expert + 1]
+    quarter, last, is_bf16 = (end - first + 3) // 4, end - 1, per_word(x) == 2
+    for turn in range(quarter):
+        if _INPUTS == 4 and not is_bf16 and stop - start > 2:  # four rows at once, one from each quarter
+            r0, r1, r2, r3 = turn, turn + quarter, turn + 2 * quarter, turn + 3 * quarter
+        else:
+            r0, r1, r2, r3 = 2 * turn, 2 * (turn + quarter), 2 * turn + 1, 2 * (turn + quarter) + 1
+        rows = (min(first + r0, last), min(first + r1, last), min(first + r2, last), min(first + r3, last))
+        at = start
+        while at < stop:
+            starts, places = _four(inputs, at, stop, 1), _four(order, at, stop, n)
+            if is_bf16 and stop - at > 4:
+                more_starts, more_places = _four(inputs, at + 4, stop, 1), _four(order, at + 4, stop, n)
+                dot_tile(w, rows, x, starts + more_starts, out, places + more_places, k, ahead)
+                at += 4
+            elif _INPUTS == 4 and stop - at > 2:
+                dot_tile(w, rows, x, starts, out, places, k, ahead)
+            elif stop - at > 1:
+                dot_tile(w, rows, x, starts[:2], out, places[:2], k, ahead)
             else:
-                r0, r1, r2, r3 = 2 * turn, 2 * (turn + quarter), 2 * turn + 1, 2 * (turn + quarter) + 1
-            rows = (min(first + r0, last), min(first + r1, last), min(first + r2, last), min(first + r3, last))
-            at = start
-            while at < stop:
-                starts, places = _four(inputs, at, stop, 1), _four(order, at, stop, n)
-                if is_bf16 and stop - at > 4:
-                    more_starts, more_places = _four(inputs, at + 4, stop, 1), _four(order, at + 4, stop, n)
-                    dot_tile(weights, rows, x, starts + more_starts, out, places + more_places, k, ahead)
-                    at += 4
-                elif _INPUTS == 4 and stop - at > 2:
-                    dot_tile(weights, rows, x, starts, out, places, k, ahead)
-                elif stop - at > 1:
-                    dot_tile(weights, rows, x, starts[:2], out, places[:2], k, ahead)
-                else:
-                    dot_tile(weights, rows, x, starts[:1], out, places[:1], k, ahead)
-                at += _INPUTS
+                dot_tile(w, rows, x, starts[:1], out, places[:1], k, ahead)
+            at += _INPUTS
 
 
 @kernel
@@ -159,39 +177,43 @@ def multiply(
     panels: Pointer,
     words: int,
     w: Pointer,
-    n: int,
     k: int,
-    out: Pointer,
+    partial: Pointer,
+    *last: Pointer,
 ) -> None:
-    """For many pairs to an expert, which is compute-bound: each weight is broadcast over a panel of them."""
-    block, sums, square = scratch(_BLOCK_ROWS * _STRIDE), scratch(_BLOCK_ROWS * PANEL), scratch(LANES * LANES)
-    order, values_per_word = sorted_pairs(plan, experts)[0], per_word(panels)
-    first, end = share(n, LANES, part, parts)
+    """For many pairs to an expert, which is compute-bound: each weight is broadcast over a panel of them.
+
+    A gated block holds rows of both halves. Where the depth takes several blocks, each panel's sums wait in `partial`
+    [parts, panels, BLOCK_ROWS, PANEL].
+    """
+    epilogue, order, values_per_word = Epilogue(*last), sorted_pairs(plan, experts)[0], per_word(panels)
+    block, squares = scratch(BLOCK_ROWS * _STRIDE), scratch(2 * LANES * LANES)
+    first, end = share(epilogue.outputs, LANES, part, parts)
+    half_rows, own = BLOCK_ROWS // epilogue.halves, offset(partial, part * plan[2 * experts + 1] * BLOCK_ROWS * PANEL)
     for expert in range(experts):
-        for row in range(first, end, _BLOCK_ROWS):
-            rows = min(_BLOCK_ROWS, end - row)
+        for number in range((end - first + half_rows - 1) // half_rows):
+            output = first + number * half_rows
+            rows = min(half_rows, end - output)
             for word in range(0, words, _BLOCK_WORDS):
                 depth = min(_BLOCK_WORDS, (k + values_per_word - 1) // values_per_word - word)
-                source = offset(w, (expert * n + row) * k + word * values_per_word)
-                panel = offset(panels, (plan[experts + 1 + expert] * words + word) * PANEL)
+                panel, sums = offset(panels, (plan[experts + 1 + expert] * words + word) * PANEL), own
                 for at in range(plan[expert], plan[expert + 1], PANEL):
                     filled, is_first_panel = min(PANEL, plan[expert + 1] - at), at == plan[expert]
                     vectors = (filled + LANES - 1) // LANES
-                    for r in range(0, rows, ROWS):
-                        tile, ahead = (
-                            offset(block, r * _STRIDE),
-                            offset(source, (r + ROWS) * k if is_first_panel else 0),
-                        )
-                        if is_first_panel:
-                            _convert(
-                                panels, offset(source, r * k), k, rows - r, k - word * values_per_word, depth, tile
-                            )
-                        into = offset(sums, r * PANEL)
-                        outer_tile(
-                            tile, _STRIDE, 1, panel, vectors, depth, into, False, ahead, k if is_first_panel else 0
-                        )
-                    _scatter(sums, rows, offset(order, at), filled, offset(out, row), n, word > 0, square)
+                    for half in range(epilogue.halves):
+                        row = (expert * epilogue.halves + half) * epilogue.outputs + output
+                        for r in range(0, rows, ROWS):
+                            source = offset(w, (row + r) * k + word * values_per_word)
+                            tile = offset(block, (half * half_rows + r) * _STRIDE)
+                            if is_first_panel:
+                                _convert(panels, source, k, rows - r, k - word * values_per_word, depth, tile)
+                            stride = k if is_first_panel else 0  # later panels have nothing to prefetch
+                            into, ahead = offset(sums, (half * half_rows + r) * PANEL), offset(source, ROWS * stride)
+                            outer_tile(tile, _STRIDE, 1, panel, vectors, depth, into, word > 0, ahead, stride)
+                    if word + _BLOCK_WORDS >= words:
+                        _finish_panel(epilogue, sums, offset(order, at), filled, expert, output, rows, squares)
                     panel = offset(panel, words * PANEL)
+                    sums = offset(sums, BLOCK_ROWS * PANEL if words > _BLOCK_WORDS else 0)
 
 
 @kernel
@@ -212,18 +234,16 @@ def _convert(panels: Pointer, source: Pointer, k: int, rows: int, values: int, d
 
 
 @kernel
-def _scatter(
-    sums: Pointer, rows: int, pairs: Pointer, filled: int, out: Pointer, n: int, add: bool, square: Pointer
+def _finish_panel(
+    epilogue: Epilogue, sums: Pointer, pairs: Pointer, filled: int, expert: int, output: int, rows: int, squares: Pointer
 ) -> None:
-    """Write or add sums [rows, PANEL] to the outputs of their pairs."""
+    """Transpose sums [BLOCK_ROWS, PANEL], a square at a time, and write their outputs."""
     for first in range(0, filled, LANES):
         for r in range(0, rows, LANES):
-            transpose(offset(sums, r * PANEL + first), PANEL, square, LANES)
+            for half in range(epilogue.halves):
+                source = offset(sums, (half * BLOCK_ROWS // 2 + r) * PANEL + first)
+                transpose(source, PANEL, offset(squares, half * LANES), 2 * LANES)
+            these = columns(epilogue, expert, output + r, rows - r)
             for lane in range(min(LANES, filled - first)):
-                place, value = pairs[first + lane] * n + r, load(square, lane * LANES)
-                if add:
-                    value += load(out, place, rows - r)
-                if rows - r >= LANES:
-                    store(out, place, value)
-                else:
-                    store(out, place, value, rows - r)
+                own = offset(squares, 2 * lane * LANES)
+                finish(epilogue, these, pairs[first + lane], load(own, 0), load(own, LANES))

@@ -60,6 +60,25 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(order))
 
 
+def interleave(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, run: int) -> list[ir.Value]:
+    """Runs of one or two lanes from a and b in turn, within each four lanes: from the low two, and from the high two."""
+    order = (0, LANES, 1, LANES + 1) if run == 1 else (0, 1, LANES, LANES + 1)
+    return [shuffle(builder, a, b, (start + i for start in range(half, LANES, 4) for i in order)) for half in (0, 2)]
+
+
+def lane_sums(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
+    """Vectors whose lanes are, in order, the sums of the given ones. Each step makes one vector of two."""
+    for step in range(LANES.bit_length() - 1):
+        pairs = list(zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False))
+        if step < 2:
+            parts = [interleave(builder, a, b, step + 1) for a, b in pairs]
+        else:  # the even and the odd runs of four lanes
+            orders = [[i for i in range(2 * LANES) if i // 4 % 2 == parity] for parity in (0, 1)]
+            parts = [[shuffle(builder, a, b, order) for order in orders] for a, b in pairs]
+        vectors = [builder.fadd(*part) for part in parts]
+    return vectors
+
+
 def broadcast(builder: Any, scalar: Any) -> Any:
     one = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
     return shuffle(builder, one, one, [0] * LANES)
@@ -233,6 +252,17 @@ def scratch(builder: Any, count: Any) -> Any:
     memory = builder.alloca(F32, count)
     memory.align = 64
     return memory
+
+
+@primitive(types.CPointer(INT), INT)
+def integer_scratch(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    return builder.alloca(I64, count)
+
+
+@primitive(INT, None)
+def per_line(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """The elements in a cache line."""
+    return I64(512 // pointer.kind.dtype.bitwidth)
 
 
 @primitive(vector, vector)

@@ -19,10 +19,16 @@ _WIDE = {"avx512f", "avx512bw", "avx512vl"} <= _HAS
 SUPPORTED = os.name == "posix" and (_ARM or {"avx2", "fma", "f16c"} <= _HAS)
 X86 = not _ARM
 BF16_DOT = _WIDE and "avx512bf16" in _HAS  # multiplies pairs of bfloat16 at twice the float32 rate
+VNNI = "avx512vnni" in _HAS if _WIDE else "avxvnni" in _HAS  # adds the products of four bytes to each 32-bit lane
+SUMS_IN_16_BITS = X86 and not VNNI  # without it, x86 adds the products of two bytes in 16 bits
 FAST_MASKS = _WIDE  # loading or storing part of a vector costs no more than the whole
 LANES = 16 if _WIDE else 4 if _ARM else 8  # float32 values in a vector
 ROWS = 8 if _WIDE or _ARM else 4  # a tile of ROWS x 3 vectors nearly fills the 32 or 16 registers
 PANEL = 3 * LANES
+PANEL_BLOCK_ROWS = 128  # the rows of weights that meet each panel of a product's inputs in turn
+# A chunk of the products in `batched.py`: its values along the depth, and the words that it takes for one input.
+FLOAT_CHUNK, INTEGER_CHUNK = (4 * LANES, 4 * LANES), (16 * LANES, 6 * LANES)
+FUSED_ACTIVATIONS = (None, "silu", "relu", "relu2", "gelu_tanh")  # those that a product's epilogue can apply
 SCAN_CHUNK = 16  # tokens; training keeps the state before each such run, and computes the others again
 WORDS = 32  # in a replayed call: the address of the function, then its arguments, each an integer or a pointer
 ENTRY = "blockloom_kernel"  # void (int64 first_part, int64 end_part, int64 *parts_and_arguments)

@@ -18,6 +18,7 @@ from .simd import (
     PAIR,
     broadcast,
     call,
+    lane_sums,
     multiply_add,
     prefetch,
     primitive,
@@ -106,15 +107,8 @@ def dot_tile(
             step(whole, 0, builder.sub(depth, whole))
         return [reduce(builder.fadd, map(builder.load, cells)) for cells in zip(*sums, strict=True)]
 
-    folded = [value for first in range(0, len(rows), together) for value in products(rows[first : first + together])]
-    # Adding even lanes to odd ones halves each sum's share of a vector, so two vectors become one.
-    for _ in range(LANES.bit_length() - 1):
-        if len(folded) % 2:
-            folded.append(folded[-1])
-        folded = [
-            builder.fadd(*(shuffle(builder, a, b, range(parity, 2 * LANES, 2)) for parity in (0, 1)))
-            for a, b in zip(folded[::2], folded[1::2], strict=True)
-        ]
+    sums = [value for first in range(0, len(rows), together) for value in products(rows[first : first + together])]
+    folded = lane_sums(builder, sums)
     for number, (row, place) in enumerate(product(rows, places)):
         value = builder.extract_element(folded[number // LANES], I32(number % LANES))
         builder.store(value, builder.gep(out, [builder.add(place, row)]))

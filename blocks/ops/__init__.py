@@ -10,12 +10,16 @@ from .latent_attention import expand_latents, latent_attention
 from .linear_attention import linear_attention
 from .matmul import expert_linear, linear
 from .norm import rms_norm
+from .projection import ACTIVATIONS, NO_EPILOGUE, Epilogue, project
 from .rotary import rotate
 from .scan import selective_scan
 from .top_k import top_k
 
 __all__ = [
+    "ACTIVATIONS",
     "IGNORED",
+    "NO_EPILOGUE",
+    "Epilogue",
     "Softmax",
     "Visible",
     "activation_dtype",
@@ -30,6 +34,7 @@ __all__ = [
     "latent_attention",
     "linear",
     "linear_attention",
+    "project",
     "reference_ops",
     "rms_norm",
     "rotate",

@@ -15,7 +15,7 @@ from ..torch_internals import functorch_is_active
 
 _T = TypeVar("_T")
 
-_STORAGE = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+_STORAGE = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
 
 
 class _Mode(threading.local):

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cpu import ops as cpu
+from ..cpu import matmul_op as cpu
 from ..cpu.training import ops as cpu_training
 from ..gpu import ops as gpu
+from ..opaque import as_rows
 from .differentiable import differentiable
 from .dispatch import autocast_input, fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes, trains_on_cpu
 
@@ -14,7 +15,7 @@ from .dispatch import autocast_input, fits_cpu_kernels, fits_gpu_kernels, needs_
 def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
     """x [..., K] times weight [N, K]. If it `may_round`, x is rounded to bfloat16 where that is faster."""
     x = autocast_input(x)
-    if weight.ndim == 2 and _can_multiply(x, weight):
+    if kernel_inputs(x, weight, None) is not None:
         if _suits_cpu(x, weight):
             return _on_cpu(x, weight, None, may_round).view(*x.shape[:-1], len(weight))
         if weight.dtype.itemsize < x.dtype.itemsize and fits_gpu_kernels(x, weight):
@@ -25,23 +26,33 @@ def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = False) -> Tensor:
     """x [..., 1 or k, K] times the experts of weight [E, N, K] that choices [..., k] name. Negative ones give 0."""
     x = autocast_input(x)
-    inputs = x.expand(*choices.shape, weight.shape[-1])  # one for each token-expert pair
-    if weight.ndim == 3 and _can_multiply(inputs, weight) and choices.device == x.device:
-        only_shares_tokens = x.ndim == inputs.ndim and x.shape[:-2] == inputs.shape[:-2] and _can_multiply(x, weight)
-        rows = x if only_shares_tokens else inputs  # the kernels can repeat a token's input, but broadcast no further
+    if (rows := kernel_inputs(x, weight, choices)) is not None:
         if _suits_cpu(x, weight):
             y = _on_cpu(rows, weight, choices.long().flatten().contiguous(), may_round)
             return y.view(*choices.shape, weight.shape[1])
         if fits_gpu_kernels(x, weight):
             return gpu.matmul(rows, weight, choices)
+    inputs = x.expand(*choices.shape, weight.shape[-1])  # one for each token-expert pair
     if torch.compiler.is_exporting() and choices.numel() <= 2 * len(weight):
         return _gathered(inputs, weight, choices)
     return (_masked if needs_fixed_shapes(x) else _grouped)(inputs, weight, choices)
 
 
-def _can_multiply(x: Tensor, weight: Tensor) -> bool:
-    """The kernels trust these shapes. Any others go to torch, which broadcasts them or raises."""
-    return x.ndim > 0 and x.shape[-1] == weight.shape[-1] and weight.numel() > 0
+def kernel_inputs(x: Tensor, weight: Tensor, choices: Tensor | None) -> Tensor | None:
+    """`x` with a row for each token, or for each token-expert pair. None if the kernels cannot trust the shapes.
+
+    Those go to torch, which broadcasts them or raises.
+    """
+    k = weight.shape[-1] * (2 if weight.dtype == torch.uint8 else 1)  # int4 has two weights in a byte
+    if x.ndim == 0 or x.shape[-1] != k or weight.numel() == 0 or weight.ndim != (2 if choices is None else 3):
+        return None
+    if choices is None:
+        return x
+    if choices.device != x.device:
+        return None
+    inputs = x.expand(*choices.shape, k)
+    only_shares_tokens = x.ndim == inputs.ndim and x.shape[:-2] == inputs.shape[:-2]
+    return x if only_shares_tokens else inputs  # the kernels can repeat a token's input, but broadcast no further
 
 
 def _suits_cpu(x: Tensor, weight: Tensor) -> bool:
@@ -50,7 +61,7 @@ def _suits_cpu(x: Tensor, weight: Tensor) -> bool:
 
 
 def _on_cpu(x: Tensor, weight: Tensor, choices: Tensor | None, may_round: bool) -> Tensor:
-    operands = cpu.as_rows(x), weight.contiguous(), choices, may_round
+    operands = as_rows(x), weight.contiguous(), choices, may_round
     if not trains_on_cpu(x, stored=[weight]):
         return cpu.matmul(*operands)
     return (_trained if weight.requires_grad else _frozen)(*operands)[0]

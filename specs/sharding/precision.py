@@ -1,4 +1,4 @@
-"""Which parts of a model get int8 weights. It decides their size, so a plan must know it too."""
+"""Which parts of a model get quantised weights. It decides their size, so a plan must know it too."""
 
 from collections.abc import Mapping
 
@@ -6,32 +6,47 @@ from blockloom.common.errors import InputError
 
 from ..block import BLOCK_SPECS
 from ..model import ModelSpec
+from ..weight_formats import INT8, LAYOUTS, WeightLayout
 
 Quantize = str | Mapping[str, str | None] | None
-"""`"int8"`, `"int8-all"`, or overrides of `"int8"` by block name or kind, `embedding` or `head`: `{"ssm": "int8"}`."""
+"""A recipe, or exceptions to one by block name or kind, `embedding` or `head`: `{"default": "int4", "ssm": None}`."""
 
+# Each recipe's format for most of the model, for the head, and for the blocks that are sensitive to rounding.
+RECIPES = {
+    "int8": ("int8", "int8", None),
+    "int8-all": ("int8", "int8", "int8"),
+    "int4": ("int4", "int8", "int8"),
+    "int4-all": ("int4", "int4", "int4"),
+}
+DEFAULT = "default"
 _ENDS = ("embedding", "head")
 
 
-def int8_choices(spec: ModelSpec, quantize: Quantize) -> dict[str, bool]:
-    """Whether each named block, the embedding and the head are quantised."""
-    if not isinstance(quantize, Mapping) and quantize not in (None, "int8", "int8-all"):
-        raise InputError(f"quantize must be int8, int8-all or a mapping from blocks to int8 or none, not {quantize!r}")
-    overrides = quantize if isinstance(quantize, Mapping) else {}
+def chosen_layouts(spec: ModelSpec, quantize: Quantize) -> dict[str, WeightLayout | None]:
+    """The layout of each named block, the embedding and the head; None for those that are not quantised."""
+    overrides = dict(quantize) if isinstance(quantize, Mapping) else {}
+    recipe = quantize
+    if isinstance(quantize, Mapping):
+        is_a_block = DEFAULT in spec.blocks and overrides.get(DEFAULT) not in ("int8-all", "int4-all")
+        recipe = INT8.name if is_a_block else overrides.pop(DEFAULT, INT8.name)
+    if recipe not in (None, *RECIPES):
+        raise InputError(
+            f"quantize must be {', '.join(RECIPES)}, or a mapping from blocks to int8, int4 or none, not {recipe!r}"
+        )
     for key, value in overrides.items():
         if key not in (*spec.blocks, *BLOCK_SPECS, *_ENDS):
             raise InputError(f"quantize: {key!r} is no block kind, nor one of: {', '.join([*spec.blocks, *_ENDS])}")
-        if value not in ("int8", "none", None):
-            raise InputError(f"quantize: {key} must be int8 or none, not {value!r}")
+        if value not in (*LAYOUTS, "none", None):
+            raise InputError(f"quantize: {key} must be int8, int4 or none, not {value!r}")
+    usual, head, sensitive = RECIPES.get(str(recipe), (None, None, None))
 
-    def chosen(default: bool, *keys: str) -> bool:
-        if quantize is None:
-            return False
-        for key in keys:
-            if key in overrides:
-                return overrides[key] == "int8"
-        return default or quantize == "int8-all"
+    def chosen(default: str | None, *keys: str) -> WeightLayout | None:
+        return LAYOUTS.get(next((overrides[key] for key in keys if key in overrides), default) or "none")
 
-    shared = _ENDS if spec.head.tied else ()  # one matrix serves both ends
-    blocks = {name: chosen(block.quantize_by_default, name, block.kind) for name, block in spec.blocks.items()}
-    return {f"blocks.{name}": value for name, value in blocks.items()} | {e: chosen(True, e, *shared) for e in _ENDS}
+    layouts = {
+        f"blocks.{name}": chosen(usual if block.quantize_by_default else sensitive, name, block.kind)
+        for name, block in spec.blocks.items()
+    }
+    if spec.head.tied:  # one matrix serves both ends
+        return layouts | dict.fromkeys(_ENDS, chosen(head, *_ENDS))
+    return layouts | {"embedding": chosen(usual, "embedding"), "head": chosen(head, "head")}

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ... import scan_ops
 from ...memory import with_huge_pages
-from ..ops import GRAIN, as_rows, kernel_op, launch_scan, plan_pairs, with_strides
+from ..matmul_op import plan_pairs
+from ..ops import GRAIN, as_rows, kernel_op, launch_scan, with_strides
 from ..runtime import launch, parts_for
 from ..target import SCAN_CHUNK
 

@@ -1,0 +1,96 @@
+"""A linear layer's whole work: the product with weights of any format, and its epilogue."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..cpu import matmul_op as cpu
+from ..cpu.target import FUSED_ACTIVATIONS
+from ..opaque import as_rows
+from ..weight_formats import INT4
+from .dispatch import fits_cpu_kernels
+from .gate import gated
+from .matmul import expert_linear, kernel_inputs, linear
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "tanh": torch.tanh,
+}
+
+
+class Epilogue(NamedTuple):
+    """What follows a product and its bias, in this order. The kernels do it before the sums leave the cache."""
+
+    activation: str | None = None
+    gated: bool = False  # the activation of the first half of the outputs multiplies the second half
+    residual: Tensor | None = None
+
+    def apply(self, y: Tensor) -> Tensor:
+        if self.activation is not None:
+            activation = ACTIVATIONS[self.activation]
+            y = gated(y, activation) if self.gated else activation(y)
+        return y if self.residual is None else self.residual + y
+
+
+NO_EPILOGUE = Epilogue()
+
+
+def project(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    choices: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+    may_round: bool = False,
+) -> Tensor:
+    """`linear`, or with `choices`, `expert_linear`; then the bias and the epilogue.
+
+    Weights with a `scale` are int8, or int4 in unsigned bytes. The CPU kernels round x to 8 bits for them.
+    """
+    others = [tensor for tensor in (scale, bias, epilogue.residual) if tensor is not None]
+    rows = kernel_inputs(x, weight, choices)
+    if rows is None or not fits_cpu_kernels(x, weight, *others):
+        return epilogue.apply(_portable(x, weight, scale, bias, choices, may_round))
+
+    shape = x.shape[:-1] if choices is None else choices.shape
+    fused = epilogue if _can_fuse(epilogue, (*shape, weight.shape[-2])) else NO_EPILOGUE
+    routes = None if choices is None else choices.long().flatten().contiguous()
+    scale, bias, residual = (None if tensor is None else tensor.contiguous() for tensor in (scale, bias, fused.residual))
+    y = cpu.matmul(
+        as_rows(rows), weight.contiguous(), routes, may_round, scale, bias, fused.activation, fused.gated, residual
+    )
+    y = y.view(*shape, y.shape[-1])
+    return y if fused is epilogue else epilogue.apply(y)
+
+
+def _can_fuse(epilogue: Epilogue, shape: tuple[int, ...]) -> bool:
+    """Whether the kernels have this epilogue, for a product of this shape."""
+    if epilogue.activation not in FUSED_ACTIVATIONS:
+        return False
+    if epilogue.gated:
+        return epilogue.activation is not None and shape[-1] % 2 == 0 and epilogue.residual is None
+    return epilogue.residual is None or (epilogue.residual.shape == shape and epilogue.residual.dtype == torch.float32)
+
+
+def _portable(
+    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, choices: Tensor | None, may_round: bool
+) -> Tensor:
+    dtype = x.dtype
+    if scale is not None and weight.dtype == INT4.weight_dtype:
+        weight, scale = INT4.dequantize(weight, scale).to(dtype), None
+    elif scale is not None and dtype == torch.float16:
+        x = x.bfloat16()  # before they are scaled, the sums would overflow
+    y = linear(x, weight, may_round) if choices is None else expert_linear(x, weight, choices, may_round)
+    rows = ... if choices is None else choices.clamp(min=0)
+    if scale is not None:
+        y = (y * scale[rows]).to(dtype)
+    return y if bias is None else y + bias[rows].to(y.dtype)
