@@ -12,7 +12,6 @@ from .linear import Linear, with_epilogue
 from .ops import Epilogue
 
 
-
 class FeedForward(Block):
     """`down(act(up(x)))`. When gated, `up` holds the gate's rows and then those that they multiply."""
 

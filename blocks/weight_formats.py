@@ -53,7 +53,7 @@ class Int8(WeightFormat):
 class Int4(WeightFormat):
     """Whole numbers from -8 to 7, and a float16 scale of either sign for each group of 32: GGUF's Q4_0.
 
-    They are stored with 8 added. A group is 16 bytes, with its first 16 weights in the low bits and the rest in the high.
+    They are stored with 8 added. A group is 16 bytes, with 16 weights in the low bits and the next 16 in the high.
     """
 
     layout, weight_dtype, scale_dtype = layouts.INT4, torch.uint8, torch.float16

@@ -1,33 +1,47 @@
-"""Weight-only int8: which matrices get it, and applying it to a skeleton or to a copy of a built model."""
+"""Which matrices are quantised and how, and applying that to a skeleton or to a copy of a built model."""
 
 import copy
-from collections.abc import Iterator
 
 from torch import Tensor, nn
 
 from blockloom.blocks import Linear
 from blockloom.blocks.torch_internals import forward_hook_options, forward_hooks
+from blockloom.blocks.weight_formats import FORMATS, WeightFormat
 from blockloom.common.errors import InputError
 from blockloom.graphs.devices import require_memories
 from blockloom.graphs.model import Model
+from blockloom.graphs.modules import linear_layers
 from blockloom.specs.sharding.precision import Quantize as Quantize
-from blockloom.specs.sharding.precision import int8_choices
+from blockloom.specs.sharding.precision import chosen_layouts
+from blockloom.specs.weight_formats import fitting
 
 
-def _targets(model: Model, quantize: Quantize) -> Iterator[Linear]:
-    choices = int8_choices(model.spec, quantize)
+def targets(model: Model, quantize: Quantize) -> dict[Linear, WeightFormat]:
+    """The layers that are still to be quantised, with their formats."""
+    layouts = chosen_layouts(model.spec, quantize)
     parts: list[tuple[str, nn.Module]] = [("embedding", model.embedding), ("head", model.head)]
     branches = zip(model.spec.branches, model.branches, strict=True)
     parts += [(f"blocks.{branch.name}", block) for branch, block in branches if branch.owns_weights]
+    chosen = {}
     for name, part in parts:
-        if choices[name]:
-            yield from (m for m in part.modules() if isinstance(m, Linear) and not m.precise and m.scale is None)
+        for linear in linear_layers(part).values():
+            if (wanted := layouts[name]) is None or linear.precise:
+                continue
+            layout = fitting(wanted, linear.shape[-1])
+            if linear.format is None:
+                chosen[linear] = FORMATS[layout.name]
+            elif linear.format.layout.per_byte < layout.per_byte:
+                raise InputError(
+                    f"{name} is {linear.format.name} already, and rounding twice loses quality: "
+                    f"make {layout.name} from weights that are not quantised"
+                )
+    return chosen
 
 
 def prepare_skeleton(model: Model, quantize: Quantize) -> None:
-    """Make the chosen matrices int8 before they are filled, so that their full-size form never exists."""
-    for linear in _targets(model, quantize):
-        linear.use_int8()
+    """Give the chosen matrices their formats before they are filled, so that their full-size form never exists."""
+    for linear, format in targets(model, quantize).items():
+        linear.use_format(format)
 
 
 def inference_copy(model: Model, quantize: Quantize) -> Model:
@@ -46,15 +60,15 @@ def inference_copy(model: Model, quantize: Quantize) -> Model:
     for module in model.modules():  # such as the weight that pruning computes, which could not be copied
         shared |= {id(value): value.detach() for value in vars(module).values() if isinstance(value, Tensor)}
     result = copy.deepcopy(model, shared).eval()
-    targets = list(_targets(result, quantize))
-    if any("weight" not in dict(linear.named_parameters()) for linear in targets):
+    chosen = targets(result, quantize)
+    if any("weight" not in dict(linear.named_parameters()) for linear in chosen):
         raise InputError(
             "a pruned or parametrised weight cannot be quantised: make it permanent first, with torch's `remove`"
         )
-    sizes = ((linear.weight.device, linear.weight.numel()) for linear in targets)
-    require_memories("an int8 copy of the weights", sizes, "quantise while loading instead")
-    for linear in targets:
+    sizes = ((linear.weight.device, format.layout.bytes(linear.shape)) for linear, format in chosen.items())
+    require_memories("a quantised copy of the weights", sizes, "quantise while loading instead")
+    for linear, format in chosen.items():
         values = linear.values()
-        linear.use_int8()
+        linear.use_format(format)
         linear.assign(values)
     return result

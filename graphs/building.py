@@ -60,7 +60,7 @@ def allocate(model: Model, device: Device | Mapping[str, torch.device] | None) -
     fit_threads_to_cpu_quota()
     devices = device if isinstance(device, Mapping) else unit_devices(model, device)
     sizes = ((devices[unit], size) for unit, size in model.unit_bytes().items())
-    require_memories(model.spec.name, sizes, "try a 16-bit dtype, int8 quantisation or a smaller spec")
+    require_memories(model.spec.name, sizes, "try a 16-bit dtype, quantisation or a smaller spec")
     for unit, modules in model.owned_modules().items():
         _materialize(modules, devices[unit])
     if model.is_divided:
@@ -144,7 +144,7 @@ def build(
         for name, module in model.named_modules():
             if isinstance(module, Linear):
                 if divided:  # every rank draws everything, on one device, as one process would
-                    shard = shards.get(f"{name}.weight") or WHOLE.part(module.weight.shape)
+                    shard = shards.get(f"{name}.weight") or WHOLE.part(module.shape)
                     module = _ShardInitializer(module, shard, model.device)
                 module.draw(spec.init_std)
     return model.eval()

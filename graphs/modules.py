@@ -1,6 +1,6 @@
 """A model's modules, their devices, and the making of a cache on those devices."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from blockloom.blocks import Block, Linear
 from blockloom.blocks.ops import activation_dtype
+from blockloom.blocks.weight_formats import FORMATS, WeightFormat
 from blockloom.common.arguments import require_count
 from blockloom.specs import ModelSpec
-from blockloom.specs.sharding import WHOLE
+from blockloom.specs.sharding import WHOLE, Shard, TensorShard
 from blockloom.specs.sharding.plan import cache_bytes, units
 
 from .cache import Cache
@@ -44,9 +45,13 @@ class ModelModules(nn.Module):
         if spec.shares_weights:
             tie_weights(self, spec, self.residuals)
 
-    def expect_scales(self, names: Container[str]) -> None:
-        """In a skeleton, switch each linear layer to int8 if `names` includes its `scale` tensor."""
-        _expect_scales(self, names)
+    def stored_shards(self, shard: Shard) -> dict[str, TensorShard]:
+        """What a rank holds of each tensor that is split, in the shapes in which quantised layers store theirs."""
+        shards = shard.tensors(self.spec)
+        for name, format in formats_of(self).items():
+            if (matrix := shards.get(f"{name}.weight")) is not None:
+                shards[f"{name}.weight"], shards[f"{name}.scale"] = matrix.stored_as(format.layout, name)
+        return shards
 
     @property
     def residuals(self) -> list[Residual]:
@@ -126,12 +131,18 @@ class ModelModules(nn.Module):
 
 
 def assign_tensors(skeleton: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Make the tensors of a `state_dict` the skeleton's own, without copying them. Some may be int8."""
-    _expect_scales(skeleton, tensors)
+    """Make the tensors of a `state_dict` the skeleton's own, without copying them. Some may be quantised."""
+    by_dtype = {format.weight_dtype: format for format in FORMATS.values()}
+    for name, linear in linear_layers(skeleton).items():
+        if f"{name}.scale" in tensors:
+            linear.use_format(by_dtype[tensors[f"{name}.weight"].dtype])
     skeleton.load_state_dict(tensors, assign=True)
 
 
-def _expect_scales(skeleton: nn.Module, names: Container[str]) -> None:
-    for name, module in skeleton.named_modules():
-        if isinstance(module, Linear) and f"{name}.scale" in names:
-            module.use_int8()
+def linear_layers(model: nn.Module) -> dict[str, Linear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+
+
+def formats_of(model: nn.Module) -> dict[str, WeightFormat]:
+    """The format of each quantised linear layer, by the layer's name."""
+    return {name: linear.format for name, linear in linear_layers(model).items() if linear.format is not None}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from blockloom.common.arguments import require_count
 from blockloom.common.errors import InputError
@@ -9,6 +10,9 @@ from blockloom.common.errors import InputError
 from .base import DTYPE_BYTES, linear_size
 from .block import BlockSpec
 from .model import ModelSpec
+
+if TYPE_CHECKING:
+    from .sharding.precision import Quantize
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ def state_bytes(block: BlockSpec, width: int, context: int, dtype: object) -> tu
     return growing, fixed
 
 
-def estimate(spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: object = "bfloat16") -> Cost:
+def estimate(
+    spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: object = "bfloat16", quantize: "Quantize" = None
+) -> Cost:
     """The cost of running `spec` on `batch_size` rows of `context` tokens."""
     require_count("context", context)
     require_count("batch_size", batch_size)
@@ -85,10 +91,15 @@ def estimate(spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: o
     parameters = shared + sum(count * block.parameters(width) for block, count in weight_sets)
     surplus = sum(count * float32_surplus(block, width, weights) for block, count in weight_sets)
     flops = sum(count * block.flops(width, context) for block, count in blocks)
+    weight_bytes = parameters * DTYPE_BYTES[weights] + surplus
+    if quantize is not None:
+        from .sharding import WHOLE, plan  # it knows each block's matrices, and imports this module
+
+        weight_bytes = sum(plan.weight_bytes(spec, WHOLE, dtype, quantize).values())
     return Cost(
         parameters=parameters,
         active_parameters=shared + sum(count * block.active_parameters(width) for block, count in weight_sets),
-        weight_bytes=parameters * DTYPE_BYTES[weights] + surplus,
+        weight_bytes=weight_bytes,
         kv_cache_bytes=kv_cache_bytes,
         state_bytes=fixed_bytes,
         flops_per_token=2 * (norms_applied + projection + scores) + flops,

@@ -23,7 +23,7 @@ from .problems import Problem, clip, fault, listed, nearest, problems_of, report
 SpecSource = ModelSpec | Mapping[str, Any] | Source
 
 MANIFEST = "blockloom.json"  # in a checkpoint of our own format
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 CONFIG = "config.json"  # in one of transformers'
 ADAPTER_CONFIG = "adapter_config.json"  # in one of PEFT's
 

@@ -22,13 +22,13 @@ class AdaptableLinear(Linear, nn.Linear):  # type: ignore[misc]
 
     @property
     def in_features(self) -> int:  # type: ignore[override]
-        # peft asks for this before it changes the layer. Merging into int8 would round the adapter away.
+        # peft asks for this before it changes the layer. Merging into quantised weights would round the adapter away.
         if not self.weight.is_floating_point():
             raise InputError(
                 "an adapter needs floating-point weights: load the model without `quantize`,"
                 " and quantise it after merging"
             )
-        return self.weight.shape[1]
+        return self.shape[1]
 
     @property
     def out_features(self) -> int:  # type: ignore[override]

@@ -19,6 +19,7 @@ from blockloom.common.errors import BackendError, InputError
 from blockloom.engine import Engine
 from blockloom.graphs.checkpoints import save
 from blockloom.graphs.model import Model
+from blockloom.graphs.modules import formats_of
 from blockloom.specs import GenerationSettings
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.families.generation import unimplemented_settings
@@ -61,10 +62,10 @@ class Ours(CheckedSystem):
 
     def __init__(self, engine: Engine) -> None:
         self.engine, model = engine, engine.model
-        quantised = any(weight.dtype == torch.int8 for weight in model.parameters())
-        self.bits = 8 if quantised else 8 * model.dtype.itemsize
+        layouts = {format.layout for format in formats_of(model).values()}
+        self.bits = min((8 // layout.per_byte for layout in layouts), default=8 * model.dtype.itemsize)
         mode = "eager" if engine.backend == "eager" else "compiled"
-        weights = f"int8 and {dtype_name(model.dtype)}" if quantised else dtype_name(model.dtype)
+        weights = " and ".join([*sorted(layout.name for layout in layouts), dtype_name(model.dtype)])
         self.setting = f"{weights}, {mode}"
         # Peers choose plain greedy tokens, so the checkpoint's penalties, bans and stop strings are switched off.
         changed = model.generation.model_dump(exclude_defaults=True, exclude={"other", "eos_token_id"})

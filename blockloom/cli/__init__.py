@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # by name, since torch may not be imported
             raise
-        note(f"error: {str(error).partition('. ')[0]}; try fewer or shorter rows, a 16-bit dtype or --quantize int8")
+        note(f"error: {str(error).partition('. ')[0]}; try fewer or shorter rows, a 16-bit dtype or --quantize")
         sys.exit(2)
     except OSError as error:
         note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

@@ -41,11 +41,9 @@ def inspect(
     """Show a model's layer schedule, what it costs and which formats it fits, or several models side by side."""
     if svg and svg.suffix.lower() != ".svg":  # `--svg a.yaml b.yaml` must not overwrite a spec
         raise InputError(f"--svg takes the file to write, which ends in .svg, not {svg}")
-    if quantize and not (devices or device_memory):
-        raise InputError("--quantize changes only what each device holds: add --devices or --device-memory")
     overrides, dtype = options.overrides(sets), dtype_name(dtype)
     specs = [load_spec(source, revision=revision).replace(overrides) for source in sources]
-    costs = [estimate(spec, context, batch_size, dtype) for spec in specs]
+    costs = [estimate(spec, context, batch_size, dtype, options.quantization(quantize)) for spec in specs]
     names = [spec.name for spec in specs]
     titles = names if len(set(names)) == len(names) else sources
     layouts = [
@@ -67,7 +65,7 @@ def inspect(
         sizes = f"{spec.num_layers} layers, hidden size {spec.hidden_size:,}, vocabulary {spec.vocab_size:,}"
         print(f"{printable(title)}: {sizes}\n")
         _print_schedule(spec)
-    _print_costs(specs, titles, costs, context, batch_size, dtype)
+    _print_costs(specs, titles, costs, context, batch_size, f"{quantize} and {dtype}" if quantize else dtype)
     _print_formats(specs, titles)
     for title, layout in zip(titles, layouts, strict=False):
         if len(specs) > 1:
@@ -102,13 +100,18 @@ def _print_formats(specs: Sequence[ModelSpec], titles: Sequence[str]) -> None:
 
 
 def _print_costs(
-    specs: Sequence[ModelSpec], titles: Sequence[str], costs: Sequence[Cost], context: int, batch_size: int, dtype: str
+    specs: Sequence[ModelSpec],
+    titles: Sequence[str],
+    costs: Sequence[Cost],
+    context: int,
+    batch_size: int,
+    weights: str,
 ) -> None:
     """A column for each spec."""
     rows = [
         ("parameters", *(f"{cost.parameters:,}" for cost in costs), ""),
         ("active parameters", *(f"{cost.active_parameters:,}" for cost in costs), "for one token"),
-        ("weights", *(size(cost.weight_bytes) for cost in costs), f"in {dtype}"),
+        ("weights", *(size(cost.weight_bytes) for cost in costs), f"in {weights}"),
         ("KV cache", *(size(cost.kv_cache_bytes) for cost in costs), f"for {batch_size} × {context:,} tokens"),
         ("recurrent state", *(size(cost.state_bytes) for cost in costs), "at any length"),
         ("FLOPs", *(f"{cost.flops_per_token:,}" for cost in costs), f"for one token after {context:,}"),

@@ -3,17 +3,15 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from blockloom.common.errors import InputError
 from blockloom.specs.loading import parse_yaml
+from blockloom.specs.sharding.precision import BASE, RECIPES, Quantize
 
 from . import output
-
-if TYPE_CHECKING:
-    from blockloom.compile.quantize import Quantize
 
 Source = Annotated[str, Argument(help="A preset, a spec file, a checkpoint folder or a hub id.")]
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a hub id; main by default.")]
@@ -24,7 +22,10 @@ Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
 Backend = Annotated[
     str | None, Option(help="auto compiles once that pays, inductor at once, eager never; or tensorrt.")
 ]
-Quantise = Annotated[str | None, Option("--quantize", help="int8, int8-all, or overrides such as ssm=int8,head=none.")]
+Quantise = Annotated[
+    str | None,
+    Option("--quantize", help="int8, int8-all, int4 or int4-all, with any overrides, as in int4,ssm=none,head=int4."),
+]
 Speculate = Annotated[
     str | None,
     Option(metavar="lookup", help="Draft tokens from the prompt and the reply: faster where a reply quotes."),
@@ -100,13 +101,15 @@ def overrides(sets: list[str] | None) -> dict[str, Any]:
     return {path.strip(): parse_yaml(value, f"--set {path}") for path, _, value in pairs}
 
 
-def quantization(text: str | None) -> "Quantize":
+def quantization(text: str | None) -> Quantize:
     if text is None or "=" not in text:
         return text
-    items = [item.partition("=") for item in text.split(",") if item.strip() != "int8"]
-    if bare := [key for key, equals, _ in items if not equals]:
-        raise InputError(f"--quantize: overrides change the default int8, so give {bare[0]!r} alone or as NAME=VALUE")
-    return {key.strip(): value.strip() for key, _, value in items}
+    items = [item.partition("=") for item in text.split(",")]
+    overrides = {key.strip(): value.strip() for key, equals, value in items if equals}
+    recipes = [key.strip() for key, equals, _ in items if not equals]
+    if len(recipes) > 1 or (recipes and recipes[0] not in RECIPES):
+        raise InputError(f"--quantize takes one of {', '.join(RECIPES)} and then NAME=VALUE, not {recipes[-1]!r}")
+    return {BASE: recipes[0]} | overrides if recipes else overrides
 
 
 def integers(option: str, texts: list[str]) -> list[int]:

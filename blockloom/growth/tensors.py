@@ -1,4 +1,4 @@
-"""Copying weights between modules. The source may be int8, and the target never is."""
+"""Copying weights between modules. The source may be quantised, and the target never is."""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ _OUTPUT_PROJECTIONS = ("out", "out_proj", "down", "bypass")
 
 
 def _dequantized_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The `state_dict`, with int8 weights in floating point and without their scales."""
+    """The `state_dict`, with quantised weights in floating point and without their scales."""
     for name, tensor in module.state_dict().items():
         path, _, attribute = name.rpartition(".")
         owner = module.get_submodule(path)
@@ -40,9 +40,8 @@ def float_copy(block: Block, dtype: torch.dtype) -> Block:
     """An independent copy in eval mode, with every weight in `dtype`."""
     block = copy.deepcopy(block)
     for linear in block.modules():
-        if isinstance(linear, Linear) and linear.scale is not None:
-            linear.weight = nn.Parameter(linear.values())
-            linear.scale = linear.quantized_from = None
+        if isinstance(linear, Linear):
+            linear.dequantize()
     return block.to(dtype).eval()
 
 

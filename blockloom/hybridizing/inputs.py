@@ -58,7 +58,7 @@ def open_teacher(
         raise InputError(f"{teacher.spec.name} is a classifier, and hybridize needs a language model")
     if will_distil and not all(parameter.is_floating_point() for parameter in teacher.parameters()):
         raise InputError(
-            "int8 weights cannot be distilled: start from a checkpoint that is not quantised, or use steps 0"
+            "quantised weights cannot be distilled: start from a checkpoint that is not quantised, or use steps 0"
         )
     return teacher
 

@@ -18,7 +18,7 @@ def train_only(model: Model, names: Sequence[str], changed: Sequence[int] | None
     modules = [module for name in names for module in _named(model, name, changed)]
     chosen = {parameter for module in modules for parameter in module.parameters()}
     if not all(parameter.is_floating_point() for parameter in chosen):
-        raise InputError("int8 weights cannot be trained: start from a model that is not quantised")
+        raise InputError("quantised weights cannot be trained: start from a model that is not quantised")
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in chosen)
 

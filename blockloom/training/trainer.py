@@ -204,7 +204,9 @@ class Trainer:
             undo.callback(_set_requires_grad, model, [parameter.requires_grad for parameter in model.parameters()])
             train_only(model, settings.only, self.teacher.changed if self.teacher else None)
         elif not all(parameter.is_floating_point() for parameter in model.parameters()):
-            raise InputError("int8 weights cannot be trained: start from a model that is not quantised, or use `only`")
+            raise InputError(
+                "quantised weights cannot be trained: start from a model that is not quantised, or use `only`"
+            )
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("there is nothing to train: every parameter is frozen")
         if self.ranks.count == 1:

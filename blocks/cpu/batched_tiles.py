@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from . import integers
-from .simd import F32, FLOATS, I64, INT, PAIR, call, lane_sums, multiply_add, prefetch, primitive, read, vector, write
+from .simd import F32, FLOATS, I64, INT, PAIR, lane_sums, multiply_add, prefetch, primitive, read, vector, write
 from .target import FLOAT_CHUNK, INTEGER_CHUNK, LANES, ROWS
 
 _Emit = Callable[[int, ir.Value | None], None]

@@ -62,7 +62,7 @@ def finish(epilogue: Epilogue, own: Columns, pair: int, sums: Vector, second_sum
 
 @kernel
 def _activate(y: Vector, activation: int) -> Vector:
-    if activation == _SILU or activation == _GELU_TANH:  # (1 + tanh(z)) / 2 is sigmoid(2 z)
+    if activation in (_SILU, _GELU_TANH):  # (1 + tanh(z)) / 2 is sigmoid(2 z)
         return y * sigmoid(y if activation == _SILU else y * (1.5957691216 + 0.0713548163 * y * y))
     y = if_less(y, 0, 0, y)
     return y * y if activation == _RELU2 else y

@@ -12,7 +12,6 @@ from functools import reduce
 
 from llvmlite import ir
 
-
 from .simd import FLOATS, I16, I32, I64, PAIR, WORDS, call, interleave, read, shuffle, write
 from .target import LANES, SUMS_IN_16_BITS, VNNI
 
@@ -36,7 +35,7 @@ def unpack_int8(builder: ir.IRBuilder, row: ir.Value, vectors: int, count: ir.Va
 
 
 def unpack_int4(builder: ir.IRBuilder, row: ir.Value, vectors: int, count: ir.Value | None) -> list[ir.Value]:
-    """The same for int4, whose groups of 32 are 16 bytes: the first 16 weights in the low bits, the rest in the high."""
+    """The same for int4, whose groups of 32 are 16 bytes: 16 weights in the low bits, then 16 in the high."""
     packed = _read_words(builder, row, vectors // 2, count, 8)
     if vectors == 4:  # two lanes for each group, in both vectors
         starts = [start + side for start in range(0, LANES, 4) for side in (0, LANES)]

@@ -13,8 +13,8 @@ The `plan` is an array of four parts:
 
 from .epilogue import Epilogue, columns, finish
 from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
-from .target import PANEL_BLOCK_ROWS as BLOCK_ROWS
 from .target import LANES, PANEL, ROWS
+from .target import PANEL_BLOCK_ROWS as BLOCK_ROWS
 from .tiles import dot_tile, load_words, outer_tile, per_word, transpose
 
 _BLOCK_WORDS = 512  # with BLOCK_ROWS, the piece of w that waits in the second-level cache while the panels pass
@@ -98,7 +98,17 @@ def gemv(
 
 @kernel
 def _stream_rows(
-    plan: Pointer, experts: int, expert: int, x: Pointer, w: Pointer, first: int, end: int, n: int, k: int, out: Pointer, ahead: int
+    plan: Pointer,
+    experts: int,
+    expert: int,
+    x: Pointer,
+    w: Pointer,
+    first: int,
+    end: int,
+    n: int,
+    k: int,
+    out: Pointer,
+    ahead: int,
 ) -> None:
     """Multiply one expert's pairs by some of its rows. Each weight is read once, in a few long sequential runs."""
     (order, inputs), start, stop = sorted_pairs(plan, experts), plan[expert], plan[expert + 1]
@@ -235,7 +245,14 @@ def _convert(panels: Pointer, source: Pointer, k: int, rows: int, values: int, d
 
 @kernel
 def _finish_panel(
-    epilogue: Epilogue, sums: Pointer, pairs: Pointer, filled: int, expert: int, output: int, rows: int, squares: Pointer
+    epilogue: Epilogue,
+    sums: Pointer,
+    pairs: Pointer,
+    filled: int,
+    expert: int,
+    output: int,
+    rows: int,
+    squares: Pointer,
 ) -> None:
     """Transpose sums [BLOCK_ROWS, PANEL], a square at a time, and write their outputs."""
     for first in range(0, filled, LANES):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .ops import GRAIN, kernel_op
 from .runtime import Argument, launch, parts_for
-from .target import BF16_DOT, FLOAT_CHUNK, FUSED_ACTIVATIONS, INTEGER_CHUNK, LANES, PANEL, PANEL_BLOCK_ROWS, ROWS
+from .target import BF16_DOT, FLOAT_CHUNK, FUSED_ACTIVATIONS, INTEGER_CHUNK, LANES, PANEL, PANEL_BLOCK_ROWS
 
 _PREFETCH = 3072  # bytes; how far ahead of its reading `gemv` prefetches
 STATIONARY_UNTIL = 2 * PANEL

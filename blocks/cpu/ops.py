@@ -3,7 +3,6 @@
 They do all of their work in kernel launches, so replaying the recorded launches repeats the op.
 """
 
-import torch
 from torch import Tensor
 
 from .. import scan_ops

@@ -61,7 +61,7 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
 
 
 def interleave(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, run: int) -> list[ir.Value]:
-    """Runs of one or two lanes from a and b in turn, within each four lanes: from the low two, and from the high two."""
+    """Runs of one or two lanes from a and b in turn, within each four lanes: from the low two, then the high two."""
     order = (0, LANES, 1, LANES + 1) if run == 1 else (0, 1, LANES, LANES + 1)
     return [shuffle(builder, a, b, (start + i for start in range(half, LANES, 4) for i in order)) for half in (0, 2)]
 

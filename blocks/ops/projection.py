@@ -64,7 +64,9 @@ def project(
     shape = x.shape[:-1] if choices is None else choices.shape
     fused = epilogue if _can_fuse(epilogue, (*shape, weight.shape[-2])) else NO_EPILOGUE
     routes = None if choices is None else choices.long().flatten().contiguous()
-    scale, bias, residual = (None if tensor is None else tensor.contiguous() for tensor in (scale, bias, fused.residual))
+    scale, bias, residual = (
+        None if tensor is None else tensor.contiguous() for tensor in (scale, bias, fused.residual)
+    )
     y = cpu.matmul(
         as_rows(rows), weight.contiguous(), routes, may_round, scale, bias, fused.activation, fused.gated, residual
     )

@@ -61,7 +61,7 @@ def _automatic(model: Model, max_memory: MaxMemory | None) -> dict[str, torch.de
         raise BackendError(
             f"{model.spec.name} needs {sum(weights.values()) / 2**30:,.1f} GiB, in whole layers of up to "
             f"{max(weights.values()) / 2**30:,.1f}, but {', '.join(map(str, devices))} can take "
-            f'{sum(capacities.values()) / 2**30:,.1f}; try int8 quantisation, or more max_memory, as for "cpu"'
+            f'{sum(capacities.values()) / 2**30:,.1f}; try quantisation, or more max_memory, as for "cpu"'
         )
     return {unit: device for device, own in zip(devices, held, strict=False) for unit in own}
 

@@ -36,7 +36,7 @@ def split_skeleton(model: Model, shard: Shard) -> set[int]:
                 sizes.add(norm.ranks)
     _split_embedding_and_head(model, shard)
 
-    parts = shard.tensors(spec)
+    parts = model.stored_shards(shard)
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if (part := parts.get(name)) is not None:
             if part.whole != tensor.shape:

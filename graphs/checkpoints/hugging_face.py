@@ -89,7 +89,7 @@ def _best_table(
 def export_transformers(
     model: Model, settings: GenerationSettings
 ) -> tuple[dict[str, dict[str, Any]], list[TensorToWrite]]:
-    """The JSON files and the tensors. int8 weights become the floating-point values that they stand for."""
+    """The JSON files and the tensors. Quantised weights become the floating-point values that they stand for."""
     generation, dtype = config_from_settings(settings), checkpoint_dtype(model)
     try:
         config = {key: generation[key] for key in TOKEN_IDS} | config_for(model.spec, model.source_config)

@@ -39,13 +39,18 @@ class WeightMapping:
     expert: int | None = None  # None for a whole stack
     layout: str | None = None  # an einops pattern from our axes to those of the file; in a stack, for one expert
     axes: Mapping[str, int] = field(default_factory=dict)
-    raw: bool = False  # copy int8 weights as they are, without dequantising them
+    raw: bool = False  # copy quantised weights and their scales as they are, in their own dtype
     transposed: bool = False  # `rows` and `layout` refer to the transpose of the model's tensor
 
     @property
     def tensor(self) -> Tensor:
         tensor: Tensor = getattr(self.module, self.attribute)
         return tensor.detach().T if self.transposed else tensor.detach()
+
+    @property
+    def _outline(self) -> Tensor:
+        """An empty tensor in the shape of the values, which quantised weights may store in fewer elements."""
+        return torch.empty(self.tensor.shape if self._linear is None else self._linear.shape, device="meta")
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -56,7 +61,7 @@ class WeightMapping:
     @cached_property
     def _matrix_shape(self) -> tuple[int, ...]:
         """That shape without the axis of the experts."""
-        shape = (sum(map(len, self.rows)), *self.tensor.shape[_row_axis(self.module) + 1 :])
+        shape = (sum(map(len, self.rows)), *self._outline.shape[_row_axis(self.module) + 1 :])
         if self.layout:
             return tuple(rearrange(torch.empty(shape, device="meta"), self.layout, **self.axes).shape)
         return shape
@@ -68,14 +73,14 @@ class WeightMapping:
                 for rows, values in self._by_range(self._in_our_layout(matrix)):
                     self._set(self._index(expert, rows), values)
             return
-        start = 0
+        start, outline = 0, self._outline
         for index in self._piece_indices():
-            target = self.tensor[index]
+            target, shape = self.tensor[index], outline[index].shape
             if target.is_cpu and target.is_contiguous() and target.dtype == stored.dtype:
                 stored.fill(target, start)
             else:
-                self._set(index, stored.read(target.shape, start))
-            start += target.numel()
+                self._set(index, stored.read(shape, start))
+            start += shape.numel()
 
     def load_shard(self, stored: StoredTensor, shard: TensorShard) -> None:
         """Read only the shard that this rank holds. `rows` and `expert` are indices into the unsharded tensor."""
@@ -158,7 +163,7 @@ class WeightMapping:
         return (row_slice,) if expert is None else (expert, row_slice)
 
     def _piece_indices(self) -> Iterator[_Index]:
-        step = max(1, PIECE // math.prod(self.tensor.shape[_row_axis(self.module) + 1 :]))
+        step = max(1, PIECE // math.prod(self._outline.shape[_row_axis(self.module) + 1 :]))
         for expert in self._held_experts():
             for rows in self.rows:
                 for start in range(0, len(rows), step):
@@ -192,10 +197,14 @@ def _tensors(model: Model) -> Iterator[tuple[str, nn.Module, str, int]]:
         yield name, module, attribute, tensor.shape[_row_axis(module)]
 
 
+def _is_quantized(module: nn.Module, attribute: str) -> bool:
+    return isinstance(module, Linear) and module.format is not None and attribute in ("weight", "scale")
+
+
 def native_mappings(model: Model) -> list[WeightMapping]:
     """The mappings of our own format: every tensor unchanged, under its name in the state dict."""
     return [
-        WeightMapping(name, module, attribute, [range(rows)], raw=getattr(module, attribute).dtype == torch.int8)
+        WeightMapping(name, module, attribute, [range(rows)], raw=_is_quantized(module, attribute))
         for name, module, attribute, rows in _tensors(model)
     ]
 

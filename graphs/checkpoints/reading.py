@@ -160,8 +160,9 @@ def _fill(model: Model, device: Place, mappings: Sequence[WeightMapping], stored
     with forked_rng(devices, seed=0):  # allocation draws initial values for a few small tensors
         allocate(model, devices)
     paths = {module: path for path, module in model.named_modules()}
-    shards = model.shard.tensors(model.spec)
+    of_values, as_stored = model.shard.tensors(model.spec), model.stored_shards(model.shard)
     for mapping in mappings:
+        shards = as_stored if mapping.raw else of_values
         if shard := shards.get(f"{paths[mapping.module]}.{mapping.attribute}"):
             mapping.load_shard(stored[mapping.name], shard)
         else:

@@ -13,6 +13,7 @@ from blockloom.specs import BlockSpec
 
 from ..building import skeleton
 from ..model import Model
+from ..modules import formats_of, linear_layers
 from .stored import TensorToWrite
 
 _TRAINING_ONLY = {"std", "dropout", "router_jitter", "balance_loss_weight", "z_loss_weight"}
@@ -68,7 +69,10 @@ def cast_checked(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 def _expected(model: Model, dtype: torch.dtype) -> Model:
     """The skeleton that a load would fill."""
     expected = skeleton(model.spec, dtype)
-    expected.expect_scales(model.state_dict())
+    formats = formats_of(model)
+    for name, linear in linear_layers(expected).items():
+        if name in formats:
+            linear.use_format(formats[name])
     return expected
 
 

@@ -117,7 +117,7 @@ def check_tensors(mappings: Sequence[WeightMapping], stored: Mapping[str, Stored
     problems["of the wrong dtype"] = [
         f"{mapping.name} is {found.dtype}"
         for mapping, found in present
-        if found.dtype not in ((torch.int8,) if mapping.raw else _FLOATS)
+        if found.dtype not in ((mapping.tensor.dtype,) if mapping.raw else _FLOATS)
     ]
     _report(problems, origin)
 

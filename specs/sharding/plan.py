@@ -13,7 +13,8 @@ from blockloom.common.errors import InputError
 from ..base import DTYPE_BYTES, MAX_SIZE, linear_size
 from ..cost import dtype_name, estimate, float32_surplus
 from ..model import ModelSpec, Placement
-from .precision import Quantize, int8_choices
+from ..weight_formats import WeightLayout, fitting
+from .precision import Quantize, chosen_layouts
 from .shard import Shard
 from .splits import Split
 
@@ -62,21 +63,23 @@ def device_map_problem(spec: ModelSpec, devices: Mapping[str, object]) -> str | 
 def weight_bytes(spec: ModelSpec, shard: Shard, dtype: object, quantize: Quantize = None) -> dict[str, int]:
     """The bytes of each unit's parameters that one rank holds."""
     itemsize, width, head = DTYPE_BYTES[dtype_name(dtype)], spec.hidden_size, spec.head
-    int8, norm = int8_choices(spec, quantize), spec.norm.parameters(width)
+    layouts, norm = chosen_layouts(spec, quantize), spec.norm.parameters(width)
 
-    def saved(split: Split, quantised: bool) -> int:
+    def saved(split: Split, wanted: WeightLayout | None) -> int:
         """The bytes that sharding and quantisation take off a block's full size."""
         parts = shard.parts(split)
-        total = itemsize * sum(part.elsewhere for name, part in parts.items() if not name.endswith(".scale"))
+        total = itemsize * sum(part.elsewhere for part in parts.values())
         for name, linear in split.maps.items():
-            if quantised and not linear.precise:
-                *rows, inputs = parts[f"{name}.weight"].shape
-                total += math.prod(rows) * (inputs * (itemsize - 1) - 4)  # each row gains a float32 scale
+            if wanted and not linear.precise:
+                part = parts[f"{name}.weight"]
+                layout = fitting(wanted, part.whole[-1])
+                part.stored_as(layout, name)  # raises if the split cuts a group
+                total += math.prod(part.shape) * itemsize - layout.bytes(part.shape)
         return total
 
     counts: Counter[str] = Counter()  # of the whole model's parameters
     savings: Counter[str] = Counter()
-    by_block = {name: saved(shard.split(b, width), int8[f"blocks.{name}"]) for name, b in spec.blocks.items()}
+    by_block = {name: saved(shard.split(b, width), layouts[f"blocks.{name}"]) for name, b in spec.blocks.items()}
     for placed in spec.placements:
         unit = f"layers.{placed.layer}"
         counts[unit] += spec.norm.parameters_around(placed.block, width) if placed.owns_norms else 0
@@ -93,7 +96,7 @@ def weight_bytes(spec: ModelSpec, shard: Shard, dtype: object, quantize: Quantiz
     counts["embedding"] = estimate(spec).parameters - counts.total()
     for name, linear in shard.ends(spec).maps.items():
         unit = "head" if name.startswith("head.") and not head.tied else "embedding"
-        savings[unit] += saved(Split({name: linear}), int8["head" if name.startswith("head.") else "embedding"])
+        savings[unit] += saved(Split({name: linear}), layouts["head" if name.startswith("head.") else "embedding"])
     return {unit: counts[unit] * itemsize - savings[unit] for unit in units(spec)}
 
 

@@ -9,7 +9,7 @@ from ..model import ModelSpec
 from ..weight_formats import INT8, LAYOUTS, WeightLayout
 
 Quantize = str | Mapping[str, str | None] | None
-"""A recipe, or exceptions to one by block name or kind, `embedding` or `head`: `{"default": "int4", "ssm": None}`."""
+"""A recipe, or exceptions to one by block name or kind, `embedding` or `head`: `{"*": "int4", "ssm": None}`."""
 
 # Each recipe's format for most of the model, for the head, and for the blocks that are sensitive to rounding.
 RECIPES = {
@@ -18,17 +18,14 @@ RECIPES = {
     "int4": ("int4", "int8", "int8"),
     "int4-all": ("int4", "int4", "int4"),
 }
-DEFAULT = "default"
+BASE = "*"  # in a mapping, the key of the recipe
 _ENDS = ("embedding", "head")
 
 
 def chosen_layouts(spec: ModelSpec, quantize: Quantize) -> dict[str, WeightLayout | None]:
     """The layout of each named block, the embedding and the head; None for those that are not quantised."""
     overrides = dict(quantize) if isinstance(quantize, Mapping) else {}
-    recipe = quantize
-    if isinstance(quantize, Mapping):
-        is_a_block = DEFAULT in spec.blocks and overrides.get(DEFAULT) not in ("int8-all", "int4-all")
-        recipe = INT8.name if is_a_block else overrides.pop(DEFAULT, INT8.name)
+    recipe = overrides.pop(BASE, INT8.name) if isinstance(quantize, Mapping) else quantize
     if recipe not in (None, *RECIPES):
         raise InputError(
             f"quantize must be {', '.join(RECIPES)}, or a mapping from blocks to int8, int4 or none, not {recipe!r}"

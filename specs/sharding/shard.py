@@ -10,6 +10,7 @@ from blockloom.common.errors import InputError
 from ..block import BlockSpec, StateSpec
 from ..model import ModelSpec
 from ..parallel import ParallelSpec, join_states
+from ..weight_formats import WeightLayout
 from .splits import SPLITS, Axis, Map, Run, Split
 
 MAX_RANKS = 1024
@@ -32,6 +33,21 @@ class TensorShard:
     def elsewhere(self) -> int:
         """The number of elements that this rank does not hold."""
         return math.prod(self.whole) - math.prod(self.shape)
+
+    def stored_as(self, layout: WeightLayout, name: str) -> tuple["TensorShard", "TensorShard"]:
+        """The shards of the quantised `weight` and of the `scale` that hold this shard of the matrix `name`."""
+        if layout.group is None:
+            return self, TensorShard(self.whole[:-1], self.ranges[:-1])
+        if not all(layout.fits(held.start) and layout.fits(held.stop) for held in self.ranges[-1]):
+            raise InputError(
+                f"{name} cannot be split this way in {layout.name}: a rank's {self.shape[-1]} inputs are not whole "
+                f"groups of {layout.group}. Use fewer ranks, or int8 for this block"
+            )
+        return self._with_inputs_by(layout.per_byte), self._with_inputs_by(layout.group)
+
+    def _with_inputs_by(self, size: int) -> "TensorShard":
+        inputs = tuple(range(held.start // size, held.stop // size) for held in self.ranges[-1])
+        return TensorShard((*self.whole[:-1], self.whole[-1] // size), (*self.ranges[:-1], inputs))
 
     def overlaps(self, axis: int, wanted: range) -> Iterator[tuple[slice, slice]]:
         """The parts of `wanted` that this rank holds, each as a slice of `wanted` and of the rank's own tensor."""
@@ -100,10 +116,10 @@ class Shard:
         return TensorShard(tuple(whole), tuple(ranges), zero)
 
     def parts(self, split: Split) -> dict[str, TensorShard]:
-        """The shard of each tensor, by name. Each linear layer has a `scale` here, whether or not it is quantised."""
+        """The shard of each tensor, by name, before any quantisation."""
         parts = {name: self.part(axes) for name, axes in split.tensors.items()}
         for name, linear in split.maps.items():
-            parts |= {f"{name}.weight": self.part(linear.axes), f"{name}.scale": self.part(linear.axes[:-1])}
+            parts[f"{name}.weight"] = self.part(linear.axes)
             if linear.bias:
                 added_elsewhere = not isinstance(linear.inputs, int) and self.rank % self.tensor_parallel > 0
                 parts[f"{name}.bias"] = self.part(linear.axes[:-1], added_elsewhere)

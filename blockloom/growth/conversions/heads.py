@@ -62,12 +62,19 @@ def reorder_kv_heads(block: Attention, order: Sequence[int]) -> None:
     rows = torch.arange(len(qkv.weight), device=qkv.weight.device)
     queries_keys_values = rows.split([len(rows) - 2 * kv_rows, kv_rows, kv_rows])  # gates lie among the queries
     rows = torch.cat([reordered(part) for part in queries_keys_values])
-    columns = reordered(torch.arange(out.weight.shape[1], device=out.weight.device))
-    qkv.weight, out.weight = _selected(qkv.weight, 0, rows), _selected(out.weight, 1, columns)
+    qkv.weight = _selected(qkv.weight, 0, rows)
     if qkv.bias is not None:
         qkv.bias = _selected(qkv.bias, 0, rows)
-    if qkv.scale is not None:  # an int8 weight has a scale for each row, so those of `out` stay as they are
+    if qkv.scale is not None:
         qkv.scale = qkv.scale[rows]
+
+    if out.format is not None and not out.format.layout.fits(out.shape[1] // block.kv_heads):
+        dtype = out.quantized_from
+        out.dequantize()  # a group of its weights spans two heads
+        out.to(dtype)
+    out.weight = _selected(out.weight, 1, reordered(torch.arange(out.weight.shape[1], device=rows.device)))
+    if out.scale is not None and out.scale.ndim == 2:  # by group, and not one for each row
+        out.scale = out.scale[:, reordered(torch.arange(out.scale.shape[1], device=rows.device))]
 
     by_head = ["sink_logits"] if block.spec.sink_logits else []
     if block.spec.qk_norm_across_heads:
