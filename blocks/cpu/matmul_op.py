@@ -8,7 +8,8 @@ from .runtime import Argument, launch, parts_for
 from .target import BF16_DOT, FLOAT_CHUNK, FUSED_ACTIVATIONS, INTEGER_CHUNK, LANES, PANEL, PANEL_BLOCK_ROWS
 
 _PREFETCH = 3072  # bytes; how far ahead of its reading `gemv` prefetches
-STATIONARY_UNTIL = 2 * PANEL
+_PANELS_FROM = 2 * PANEL  # pairs for each expert; with fewer, copying the weights for the panels does not pay
+_ROUNDS_FROM = 3  # tokens; with fewer, `gemv` is bound by memory even in float32
 
 
 def _result(x: Tensor, weight: Tensor, choices: Tensor | None, may_round: bool, *epilogue: object) -> Tensor:
@@ -50,7 +51,7 @@ def matmul(
     is_integer = scale is not None and k % 32 == 0
     has_bf16 = BF16_DOT and may_round
     use_gemv = has_bf16 and pairs < experts * (14 if k >= 128 else 8)
-    if is_integer or (not has_bf16 and pairs < experts * (STATIONARY_UNTIL if k >= 128 else 8)):
+    if is_integer or (not has_bf16 and pairs < experts * (_PANELS_FROM if k >= 128 else 8)):
         depth, words = INTEGER_CHUNK if is_integer else FLOAT_CHUNK
         chunks = x.new_empty(pairs * -(-k // depth) * words, dtype=torch.int32 if is_integer else torch.float32)
         plan = plan_pairs(x, choices, experts, out)
@@ -58,7 +59,7 @@ def matmul(
         launch(".batched:multiply", parts, plan, experts, chunks, weight, optional(scale)[0], k, *epilogue)
         return
 
-    use_bf16 = has_bf16 and (len(x) > 2 or not use_gemv)
+    use_bf16 = has_bf16 and (len(x) >= _ROUNDS_FROM or not use_gemv)
     values_per_word, word_dtype = (2, torch.int32) if use_bf16 else (1, torch.float32)
     words = -(-k // (LANES * values_per_word)) * LANES  # in a row of x, padded to whole vectors
     if use_gemv and use_bf16:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tiny import noise, random_block, run_block
 
 import blockloom as bl
+from blockloom.blocks.weight_formats import INT4, INT8
 from blockloom.growth.conversions.heads import reorder_kv_heads, split_heads
 from blockloom.specs.kinds import AttentionSpec
 from blockloom.testing import assert_close
@@ -22,7 +23,7 @@ def test_the_heads_move_and_the_output_and_the_old_tensors_stay(spec, int8, data
     block, x = random_block(spec), noise(1, 7, WIDTH)
     for linear in (block.qkv, block.out) if int8 else ():
         values = linear.values()
-        linear.use_int8()
+        linear.use_format(INT8)
         linear.assign(values)
     order = data.draw(st.permutations(range(spec.kv_heads)))
     shared, before = block.state_dict(), copy.deepcopy(block)
@@ -32,6 +33,19 @@ def test_the_heads_move_and_the_output_and_the_old_tensors_stay(spec, int8, data
     assert torch.equal(new_keys, old_keys[list(order)])
     torch.testing.assert_close(shared, before.state_dict(), rtol=0, atol=0)
     assert [p.requires_grad for p in block.parameters()] == [p.requires_grad for p in before.parameters()]
+
+
+@pytest.mark.parametrize(("head_dim", "stays_int4"), [(16, True), (8, False)])
+@torch.no_grad()
+def test_int4_groups_move_with_their_heads_unless_they_span_two(head_dim, stays_int4):
+    block, x = random_block(AttentionSpec(num_heads=8, num_kv_heads=4, head_dim=head_dim)), noise(1, 7, WIDTH)
+    values = block.out.values()
+    block.out.use_format(INT4)
+    block.out.assign(values)
+    before = copy.deepcopy(block)
+    reorder_kv_heads(block, [2, 0, 3, 1])
+    assert (block.out.format is INT4) == stays_int4
+    assert_close(run_block(block, x), run_block(before, x), 1e-9)
 
 
 @pytest.mark.parametrize("order", [[0, 1], [0, 1, 1], [1, 2, 3], [0, 1, -1]])

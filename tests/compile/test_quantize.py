@@ -6,6 +6,7 @@ from tiny import mixed_batch, mixture, random_model
 
 import blockloom as bl
 from blockloom.blocks import Linear
+from blockloom.blocks.weight_formats import INT8
 from blockloom.compile.quantize import inference_copy
 from blockloom.testing import assert_close
 
@@ -34,7 +35,7 @@ def test_mamba_is_left_alone_unless_asked(quantize, expected):
     assert all(m.weight.is_floating_point() for name, m in model.named_modules() if name.endswith("router"))
 
 
-@pytest.mark.parametrize("quantize", ["int4", {"nothing": "int8"}, {"attn": "int4"}, True])
+@pytest.mark.parametrize("quantize", ["int2", {"nothing": "int8"}, {"attn": "int4-all"}, {"*": "int2"}, True])
 def test_a_bad_choice_is_named(quantize):
     with pytest.raises(bl.InputError, match="quantize"):
         bl.build(mixture(), quantize=quantize)
@@ -61,7 +62,7 @@ def test_quantising_while_loading_equals_quantising_afterwards(tmp_path):
 
 def test_float16_sums_do_not_overflow_before_they_are_scaled():
     linear, x = Linear(4096, 2).half(), torch.full((1, 4096), 8.0, dtype=torch.float16)
-    linear.use_int8()
+    linear.use_format(INT8)
     linear.assign(torch.full((2, 4096), 2.0**-10))
     assert linear(x).tolist() == [[32, 32]]
 
