@@ -1,4 +1,4 @@
-"""Weight-only int8."""
+"""Choosing what to quantise, and int8."""
 
 import pytest
 import torch

@@ -16,7 +16,7 @@ from tiny import random_model
 
 import blockloom as bl
 
-FOUR = ["logits_and_tokens_equal_one_process", "int8_equals_one_process"]
+FOUR = ["logits_and_tokens_equal_one_process", "int8_equals_one_process", "int4_equals_one_process"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
 
@@ -30,6 +30,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     bl.save(random_model(ranks.EVERY_KIND), folder / "native")
     bl.save(bl.load(folder / "native", quantize="int8-all"), folder / "int8")
+    bl.save(bl.build(ranks.GROUPED, seed=5, dtype="float64"), folder / "grouped")
+    bl.save(bl.load(folder / "grouped", quantize="int4-all"), folder / "int4")
     bl.save(bl.build(bl.load_spec("jamba-7m").replace({"num_layers": 5})), folder / "jamba-7m")
     for name, changes in ranks.FOREIGN.items():
         bl.save(random_model(bl.load_spec(CONFIGS[name] | changes), torch.float32), folder / name, "transformers")

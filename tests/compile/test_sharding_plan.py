@@ -35,6 +35,8 @@ def laid_out(spec, shard, quantize=None):
         ("jamba-large", Shard(16, 1, 15), "int8"),  # more ranks than key heads
         ("jamba-large", Shard(8, 2, 9), "int8"),
         ("gptsan-240m", Shard(4, 2, 7), "int8"),
+        ("jamba-large", Shard(8, 2, 9), "int4"),
+        ("gptsan-240m", Shard(4, 2, 7), "int4-all"),
         (EVERY_KIND, Shard(2, 2, 3), "int8-all"),
         (EVERY_KIND.replace({"head": {"num_labels": 3}}), Shard(4, 1, 1), {"dense": None, "mamba": "int8"}),
     ],

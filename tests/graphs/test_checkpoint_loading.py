@@ -303,6 +303,6 @@ def test_version_1_keeps_opening():
 
 def test_a_newer_version_is_refused(model, tmp_path):
     bl.save(model, tmp_path)
-    edit(tmp_path / "blockloom.json", format_version=2, spec={"new": True})
-    with pytest.raises(bl.CheckpointError, match=r"version 2 is newer.*upgrade"):
+    edit(tmp_path / "blockloom.json", format_version=3, spec={"new": True})
+    with pytest.raises(bl.CheckpointError, match=r"version 3 is newer.*upgrade"):
         bl.load(tmp_path)

@@ -62,6 +62,18 @@ EVERY_KIND = mixture(
         "head": {"projection": "silu", "logit_bias": True},
     }
 )
+GROUPED = mixture(  # each of four ranks gets whole groups of int4
+    {
+        "hidden_size": 64,
+        "num_layers": 2,
+        "blocks": {
+            "ssm": {"kind": "mamba", "state_size": 5, "dt_rank": 32},
+            "attn": {"kind": "attention", "num_heads": 4, "head_dim": 32, "bias": True},
+            "moe": {"kind": "moe", "intermediate_size": 128, "num_experts": 4},
+        },
+        "schedule": {"mixer": [{"pattern": ["ssm", "attn"]}], "ffn": [{"use": "moe"}]},
+    }
+)
 FOREIGN = {  # a fused tensor in parts, experts one by one, transposed and interleaved tensors, scattered rows
     "jamba": {"num_experts": 4, "mamba_proj_bias": True},
     "gpt2": {},
@@ -143,6 +155,16 @@ def int8_equals_one_process(folder):
         assert_same_outputs(bl.load(folder / "native", quantize="int8-all", **layout), whole)
         assert_same_outputs(bl.load(folder / "int8", **layout), whole)
         assert_same_outputs(engines(bl.load(folder / "native", **layout), quantize="int8-all")[0].model, whole)
+
+
+@check
+def int4_equals_one_process(folder):
+    for layout in layouts():
+        options = {"source": GROUPED, "seed": 5, "dtype": "float64", "quantize": "int4-all"}
+        whole = bl.build(**options)
+        assert_same_outputs(bl.build(**options, **layout), whole)
+        assert_same_outputs(bl.load(folder / "int4", **layout), whole)
+        assert_same_outputs(bl.load(folder / "grouped", quantize="int4-all", **layout), whole)
 
 
 @check
