@@ -1,4 +1,7 @@
-"""The schedule as an SVG: a row for each block, with a filled cell in each layer that holds it."""
+"""The schedule as an SVG: a row for each block, with a filled cell in each layer that holds it.
+
+Cells with the same letter in a row share their weights. A note after the row says what else sets its wiring apart.
+"""
 
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +9,9 @@ from html import escape
 from typing import Protocol
 
 from .block import BlockSpec
-from .layers import LayerSpec
+from .layers import Branch, LayerSpec
 from .problems import clip, printable
+from .wiring import weight_set_letters, wiring_notes
 
 _LAYERS_PER_BAND = 64
 _MARGIN, _ROW, _CHARACTER = 14, 22, 7.3  # pixels; the last is a letter's width in 12-pixel monospace
@@ -34,6 +38,9 @@ class Drawable(Protocol):
     def layers(self) -> Sequence[LayerSpec]: ...
 
     @property
+    def branches(self) -> Sequence[Branch]: ...
+
+    @property
     def uses(self) -> Mapping[str, int]: ...
 
 
@@ -47,12 +54,17 @@ def draw(specs: Sequence[Drawable], titles: Sequence[str] = ()) -> str:
         title = f"{printable(clip(title))}: {spec.num_layers} layers, hidden size {spec.hidden_size:,}"
         parts.append(_text(_MARGIN, y + 12, title, f'fill="{_INK}" font-weight="bold"'))
         width, y = max(width, _width(title) + 2 * _MARGIN), y + _ROW
-        colours = _colours(spec)
+        colours, letters, notes = _colours(spec), weight_set_letters(spec.branches), wiring_notes(spec.branches)
+        width = max([width, *(left + columns * pitch + 8 + _width(note) + _MARGIN for note in notes.values())])
         for start in range(0, spec.num_layers, _LAYERS_PER_BAND):
             layers = range(start, min(start + _LAYERS_PER_BAND, spec.num_layers))
             here = {name for index in layers for name in spec.layers[index].names}
             rows = {name: colour for name, colour in colours.items() if name in here}
-            parts += _band(spec, layers, rows, left, y, pitch)
+            parts += _band(spec, layers, rows, letters, left, y, pitch)
+            for row, name in enumerate(rows, 1):
+                if name in notes:
+                    x = left + len(layers) * pitch + 8
+                    parts.append(_text(x, y + row * _ROW + 14, notes[name], f'fill="{_FAINT}"'))
             y += (len(rows) + 1) * _ROW + 6
         y += 8
     size = f'width="{width}" height="{y}"'
@@ -61,7 +73,15 @@ def draw(specs: Sequence[Drawable], titles: Sequence[str] = ()) -> str:
     return "\n".join([f"{head} {font}>", f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 
-def _band(spec: Drawable, layers: range, rows: dict[str, str], left: int, top: int, pitch: int) -> Iterator[str]:
+def _band(
+    spec: Drawable,
+    layers: range,
+    rows: dict[str, str],
+    letters: Mapping[tuple[int, str], str],
+    left: int,
+    top: int,
+    pitch: int,
+) -> Iterator[str]:
     for column in range(0, len(layers), 1 if pitch >= 20 and layers.stop <= 100 else 4):
         x = left + column * pitch + (pitch - 2) // 2
         yield _text(x, top + 15, str(layers[column]), f'fill="{_FAINT}" font-size="10" text-anchor="middle"')
@@ -75,6 +95,9 @@ def _band(spec: Drawable, layers: range, rows: dict[str, str], left: int, top: i
             if name in spec.layers[index].names:
                 cell = f'x="{left + column * pitch}" y="{y}" width="{pitch - 2}" height="{_ROW - 2}" fill="{colour}"'
                 yield f"<rect {cell}><title>layer {index}: {escape(label)}</title></rect>"
+                if letter := letters.get((index, name)):
+                    middle = left + column * pitch + (pitch - 2) // 2
+                    yield _text(middle, y + 14, letter, 'fill="#fff" text-anchor="middle"')
 
 
 def _colours(spec: Drawable) -> dict[str, str]:

@@ -17,6 +17,7 @@ from blockloom.specs.drawing import draw
 from blockloom.specs.formats import FORMATS, format_problem
 from blockloom.specs.problems import printable
 from blockloom.specs.schema import json_schema
+from blockloom.specs.wiring import weight_set_letters, wiring_notes
 
 from . import options
 from .inspect_devices import DeviceMemory, Devices, device_report, print_device_report
@@ -27,7 +28,7 @@ _LAYERS_PER_LINE = 32
 
 def inspect(
     sources: Annotated[list[str], Argument(help="Presets, spec files, checkpoint folders or hub ids, to compare.")],
-    context: Annotated[int, Option(max=2**40, help="Tokens in each row of the cache.")] = 4096,
+    context: Annotated[int, Option(parser=options.length, max=2**40, help="Tokens in each row of the cache.")] = 4096,
     batch_size: Annotated[int, Option(max=2**40, help="Rows in the cache.")] = 1,
     dtype: Annotated[str, Option(help="The dtype of the weights, keys and values.")] = "bfloat16",
     svg: Annotated[Path | None, Option(metavar="FILE", help="Draw the schedules in this .svg file.")] = None,
@@ -126,14 +127,15 @@ def _print_costs(
 
 def _print_schedule(spec: ModelSpec) -> None:
     """A line for each block, with a mark under each layer that holds it."""
+    letters, notes = weight_set_letters(spec.branches), wiring_notes(spec.branches)
     for start in range(0, spec.num_layers, _LAYERS_PER_LINE):
-        layers = spec.layers[start : start + _LAYERS_PER_LINE]
+        layers = range(start, min(start + _LAYERS_PER_LINE, spec.num_layers))
         rows = []
         for name in spec.uses:
-            marks = "".join("#" if name in layer.names else "." for layer in layers)
-            if "#" in marks:
+            marks = "".join(letters.get((at, name), "#") if name in spec.layers[at].names else "." for at in layers)
+            if marks.strip("."):
                 block, grouped = spec.blocks[name], " ".join(marks[at : at + 8] for at in range(0, len(marks), 8))
-                rows.append((name, block.kind, grouped, f"{block.parameters(spec.hidden_size):,}"))
-        ruler = " ".join(f"{index:<8}" for index in range(start, start + len(layers), 8)).rstrip()
-        print_table(rows, ("block", "kind", ruler, "parameters each"), right=[3])
+                rows.append((name, block.kind, grouped, f"{block.parameters(spec.hidden_size):,}", notes.get(name, "")))
+        ruler = " ".join(f"{index:<8}" for index in layers[::8]).rstrip()
+        print_table(rows, ("block", "kind", ruler, "parameters each", "wiring" if notes else ""), right=[3])
         print()

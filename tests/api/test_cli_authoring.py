@@ -6,6 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from tiny import wired
 
 import blockloom as bl
 from blockloom.cli import main
@@ -84,6 +85,22 @@ def test_the_picture_has_a_cell_for_each_placed_block(run, tmp_path, layers):
     expected = [f"layer {placed.layer}: {placed.name} ({placed.block.kind})" for placed in spec.placements]
     assert sorted(cell[0].text for cell in cells) == sorted(expected)
     assert len({(cell.get("x"), cell.get("y")) for cell in cells}) == len(cells)
+
+
+def test_inspect_and_its_picture_show_the_wiring(run, tmp_path):
+    (tmp_path / "wired.json").write_text(json.dumps(wired().to_dict()))
+    rows = [" ".join(line.split()) for line in run("inspect", "wired.json", "--svg", "a.svg")[1].splitlines()]
+    texts = [text.text for text in ElementTree.parse(tmp_path / "a.svg").iter(f"{SVG}text")]
+    expected = {
+        "attn attention A.A..": "beside ssm in 1 of 2 layers; 1 set of weights",
+        "local attention .#...": "post_branch norm",
+        "reader attention ....#": "beside dense; keys and values from attn",
+        "dense mlp ABABA": "beside reader in 1 of 5 layers; 2 sets of weights",
+    }
+    for start, note in expected.items():
+        assert any(row.startswith(start) and row.endswith(note) for row in rows)
+        assert note in texts
+    assert (texts.count("A"), texts.count("B")) == (5, 2)
 
 
 def test_a_forgotten_file_name_overwrites_no_spec(run, tmp_path):

@@ -31,6 +31,34 @@ _MIXTURE = {
     "spout": {"size": 13, "depth": 2},
 }
 
+_ATTENTION = {"kind": "attention", "num_heads": 4, "num_kv_heads": 2, "head_dim": 8, "rope": True, "qk_norm": True}
+_LOCAL = _ATTENTION | {"window": 3, "sink_tokens": 1}
+_WIRED = {
+    "name": "wired",
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "num_layers": 5,
+    "blocks": {
+        "ssm": {"kind": "mamba2", "num_heads": 4, "state_size": 5, "output_scale": 0.5},
+        "attn": _ATTENTION | {"weight_sets": 1, "input_scale": 0.7},
+        "local": _LOCAL | {"norm_placement": "post_branch"},
+        "reader": _ATTENTION | {"kv_from": "attn", "num_heads": 8, "output_gate": True, "bias": True},
+        "local_reader": _LOCAL | {"kv_from": "local"},
+        "dense": {"kind": "mlp", "intermediate_size": 20, "weight_sets": 2},
+    },
+    "schedule": {
+        "mixer": [{"pattern": [["ssm", "attn"], "local", "attn", ["local_reader", "ssm"], ["reader", "dense"]]}],
+        "ffn": [{"use": "dense", "stop": -1}],
+    },
+    "norm": {"placement": "sandwich"},
+    "head": {"logit_softcap": 4.0},
+}
+
+
+def wired(changes=None):
+    """Blocks in parallel, shared weights, shared keys and values with and without a window, and norms by block."""
+    return load_spec(_WIRED).replace(changes or {})
+
 
 def mixture(changes=None):
     """Mamba, attention and every sort of feed-forward block, with learned positions, a prefix and a spout."""
