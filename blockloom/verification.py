@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.common.progress import Progress, silent
 
 from .blocks.ops import reference_ops
@@ -30,7 +30,7 @@ class Check:
 
 def verify(
     model: Model,
-    length: int = 48,
+    length: Length = 48,
     batch_size: int = 2,
     backend: str = "inductor",
     seed: int = 0,
@@ -42,7 +42,7 @@ def verify(
     """
     if not isinstance(model, Model):
         raise InputError(f"verify takes a model from build or load, not a {type(model).__name__}")
-    require_count("length", length, minimum=2)
+    length = as_length("length", length, minimum=2)
     require_count("batch_size", batch_size)
     spec = model.spec
     if spec.learned_positions:

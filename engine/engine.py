@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from blockloom.blocks.ops import activation_dtype
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.common.errors import CheckpointError, InputError
 from blockloom.common.progress import Progress, silent
 from blockloom.compile.quantize import Quantize
@@ -49,12 +49,12 @@ class Engine:
         self,
         model: Model,
         max_batch_size: int = 8,
-        max_length: int = 4096,
+        max_length: Length = 4096,
         backend: str = "auto",
         quantize: Quantize = None,
         *,
         tokenizer: Tokenizer | None = None,
-        prefill_chunk: int | None = None,
+        prefill_chunk: Length | None = None,
         prefix_cache_bytes: int | None = None,
         speculate: str | None = None,
         progress: Progress = silent,
@@ -64,15 +64,14 @@ class Engine:
         if prefill_chunk is None:  # enough tokens for each expert that its weights are worth reading
             prefill_chunk = 1024 if model.device.type == "cpu" else 4096
         require_count("max_batch_size", max_batch_size)
-        require_count("max_length", max_length)
-        require_count("prefill_chunk", prefill_chunk)
+        max_length, prefill_chunk = as_length("max_length", max_length), as_length("prefill_chunk", prefill_chunk)
         if max_length >= 2**62:
             raise InputError(f"max_length must be below 2**62, not {max_length}")
         if prefix_cache_bytes is not None:
             require_count("prefix_cache_bytes", prefix_cache_bytes, minimum=0)
         check_speculate(speculate, backend)
-        self.max_batch_size, self.prefill_chunk = int(max_batch_size), int(prefill_chunk)
-        self.max_length = min(int(max_length), model.spec.learned_positions or max_length)
+        self.max_batch_size, self.prefill_chunk = int(max_batch_size), prefill_chunk
+        self.max_length = min(max_length, model.spec.learned_positions or max_length)
         self.backend, self._tokenizer = backend, tokenizer
         self._loaded_tokenizer: tuple[object, Tokenizer] | None = None  # `model.tokenizer_source`, and what it gave
         sizes = self.max_batch_size, self.max_length, self.prefill_chunk

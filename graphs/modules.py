@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from blockloom.blocks import Block, Linear
 from blockloom.blocks.ops import activation_dtype
 from blockloom.blocks.weight_formats import FORMATS, WeightFormat
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.specs import ModelSpec
 from blockloom.specs.sharding import WHOLE, Shard, TensorShard
 from blockloom.specs.sharding.plan import cache_bytes, units
@@ -114,9 +114,9 @@ class ModelModules(nn.Module):
         """Activations on `device`, in the dtype that they have there."""
         return x if x.device == device else x.to(device, activation_dtype(self.dtype, device))
 
-    def new_cache(self, batch_size: int = 1, max_length: int = 4096) -> Cache:
+    def new_cache(self, batch_size: int = 1, max_length: Length = 4096) -> Cache:
         """An empty cache with room for `max_length` tokens in each row. A spout counts as one."""
-        require_count("max_length", max_length)
+        max_length = as_length("max_length", max_length)
         require_count("batch_size", batch_size)
         sizes = (
             (residual.device, cache_bytes(self.spec, self.shard, [placed], max_length, batch_size, self.dtype))

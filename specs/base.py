@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from blockloom.common.quantities import LENGTH_PATTERN, parse_length
 
 MAX_LAYERS = 4096
 MAX_BLOCKS = 2 * MAX_LAYERS
@@ -10,6 +12,7 @@ MAX_PARALLEL = 8
 MAX_SIZE = 2**26
 
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_SIZE)]
+Length = Annotated[Size, BeforeValidator(parse_length, Size | Annotated[str, Field(pattern=LENGTH_PATTERN)])]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_SIZE)]
 LayerIndex = Annotated[int, Field(strict=True, ge=-MAX_SIZE, le=MAX_SIZE)]  # -1 is the last layer
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.common.errors import InputError
 
 from .base import DTYPE_BYTES, linear_size
@@ -59,10 +59,14 @@ def state_bytes(block: BlockSpec, width: int, context: int, dtype: object) -> tu
 
 
 def estimate(
-    spec: ModelSpec, context: int = 4096, batch_size: int = 1, dtype: object = "bfloat16", quantize: "Quantize" = None
+    spec: ModelSpec,
+    context: Length = 4096,
+    batch_size: int = 1,
+    dtype: object = "bfloat16",
+    quantize: "Quantize" = None,
 ) -> Cost:
     """The cost of running `spec` on `batch_size` rows of `context` tokens."""
-    require_count("context", context)
+    context = as_length("context", context)
     require_count("batch_size", batch_size)
     weights, width, head = dtype_name(dtype), spec.hidden_size, spec.head
     blocks = [(spec.blocks[name], count) for name, count in spec.uses.items()]

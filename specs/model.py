@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, Val
 from blockloom.common.errors import SpecError
 
 from . import kinds  # importing them registers them
-from .base import MAX_BLOCKS, MAX_LAYERS, Flag, Frozen, FrozenDict, Positive, Size, Text
+from .base import MAX_BLOCKS, MAX_LAYERS, Flag, Frozen, FrozenDict, Length, Positive, Size, Text
 from .block import SLOTS as SLOTS
 from .block import BlockSpec, Slot, parse_block
 from .drawing import draw
@@ -59,7 +59,7 @@ class ModelSpec(Frozen):
     """Where the blocks stand."""
     norm: NormSpec = NormSpec()
     """The norms' type and placement."""
-    learned_positions: Size | None = None
+    learned_positions: Length | None = None
     """Add a learned table of this many positions to the embedding. No sequence can be longer."""
     prefix_lm: Flag = False
     """Every token attends to those whose `token_type_ids` is 1, even later ones. Needs heads without a `window`."""

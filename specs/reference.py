@@ -4,6 +4,8 @@ import json
 import sys
 from collections.abc import Iterator
 
+from blockloom.common.quantities import LENGTH_PATTERN
+
 from . import kinds
 from .base import MAX_SIZE
 from .block import BLOCK_SPECS, COMMON_FIELDS, BlockSpec
@@ -16,6 +18,7 @@ _INTRODUCTION = f"""\
 
 Every field of a [spec](specs.md), as `blockloom schema` describes it. [Blocks](blocks.md) says what each kind computes.
 A size is a whole number from 1, and an index one from 0, to {MAX_SIZE:,}.
+A length is a size that may also be written as `32k` or `1M`, where `k` is 1,024 and `M` is 1,024 × 1,024.
 A layer is an index, or a negative number that counts from the end: -1 is the last.
 """
 _SECTIONS = {"Schedule": "schedule", "Rule": "rule", "NormSpec": "norm", "HeadSpec": "head", "SpoutSpec": "spout"}
@@ -57,6 +60,8 @@ def _type(field: Schema, titles: dict[str, str]) -> str:
     if "$ref" in field:
         title = titles[field["$ref"].rpartition("/")[2]]
         return f"[{title}](#{title})"
+    if any(option.get("pattern") == LENGTH_PATTERN for option in field.get("anyOf", ())):
+        return "length"
     if "anyOf" in field:
         return " or ".join(_type(option, titles) for option in field["anyOf"] if option.get("type") != "null")
     if "enum" in field or "const" in field:

@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.common.errors import InputError
 from blockloom.common.progress import Progress, silent
 from blockloom.compile.quantize import Quantize
@@ -54,7 +54,7 @@ class Plan:
         self,
         against: str | Sequence[str],
         batch_sizes: Sequence[int],
-        contexts: Sequence[int],
+        contexts: Sequence[Length],
         new_tokens: int,
         repeats: int,
         options: BenchOptions,
@@ -77,17 +77,18 @@ class Plan:
         self.has_peers = bool(self.against or self.programs)
 
         concurrency = options.get("concurrency", ())
-        if not all(isinstance(sizes, Sequence) and sizes for sizes in (batch_sizes, contexts)):
+        if isinstance(contexts, str) or not all(isinstance(s, Sequence) and s for s in (batch_sizes, contexts)):
             raise InputError("batch_sizes and contexts must each be a list of at least one size")
         if not isinstance(concurrency, Sequence):
             raise InputError("concurrency must be a list of numbers of clients")
-        counts = {"batch size": batch_sizes, "context": contexts, "concurrency": concurrency, "repeats": [repeats]}
+        counts = {"batch size": batch_sizes, "concurrency": concurrency, "repeats": [repeats]}
         for name, values in counts.items():
             for value in values:
                 require_count(name, value)
         require_count("new_tokens", new_tokens, minimum=2)
-        self.cases: list[Case] = list(dict.fromkeys(product(batch_sizes, contexts)))
-        self.loads: list[Case] = list(dict.fromkeys(product(concurrency, contexts)))
+        lengths = [as_length("context", context) for context in contexts]
+        self.cases: list[Case] = list(dict.fromkeys(product(batch_sizes, lengths)))
+        self.loads: list[Case] = list(dict.fromkeys(product(concurrency, lengths)))
 
         placement = {name: value for name, value in options.items() if name in LayoutOptions.__annotations__}
         self.placement = cast(LayoutOptions, placement)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
+from blockloom.common.arguments import Length
 from blockloom.common.errors import BackendError, InputError
 from blockloom.graphs.model import Model
 from blockloom.specs import load_spec
@@ -25,7 +26,7 @@ def benchmark(
     source: Source,
     against: str | Sequence[str] = (),
     batch_sizes: Sequence[int] = (1,),
-    contexts: Sequence[int] = (16, 512),
+    contexts: Sequence[Length] = (16, 512),
     new_tokens: int = 64,
     repeats: int = 5,
     **options: Unpack[BenchOptions],
@@ -43,7 +44,7 @@ def compare(
     sources: Sequence[Source] | Mapping[str, Source],
     against: str | Sequence[str] = (),
     batch_sizes: Sequence[int] = (1,),
-    contexts: Sequence[int] = (16, 512),
+    contexts: Sequence[Length] = (16, 512),
     new_tokens: int = 64,
     repeats: int = 5,
     **options: Unpack[BenchOptions],

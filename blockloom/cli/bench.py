@@ -34,7 +34,7 @@ def bench(
     concurrency: Annotated[
         list[str] | None, Option(help="Numbers of clients to sweep, such as 1,4,8, for throughput against latency.")
     ] = None,
-    new_tokens: Annotated[int, Option(help="Greedy tokens after each prompt.")] = 64,
+    new_tokens: Annotated[int, Option(parser=options.length, help="Greedy tokens after each prompt.")] = 64,
     repeats: Annotated[int, Option(help="Timed runs of each case.")] = 5,
     breakdown: Annotated[bool, Option("--breakdown", help="Time each block too, in the last case.")] = False,
     csv: Annotated[Path | None, Option(help="Write the results to this CSV file too.")] = None,
@@ -75,7 +75,7 @@ def bench(
     sweep = (
         [peer for peers in against or () for peer in peers.split(",")],
         options.integers("--batch-size", batch_size or ["1"]),
-        options.integers("--context", context or ["16,512"]),
+        options.lengths(context or ["16,512"]),
         new_tokens,
         repeats,
     )

@@ -23,7 +23,9 @@ _HELP = "/reset begins again, and /exit or Ctrl-D ends. Ctrl-C stops a reply. En
 def chat(
     source: options.Source,
     system: Annotated[str | None, Option(help="A system message, which opens the conversation.")] = None,
-    max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", min=1, help="The longest reply.")] = 1024,
+    max_new_tokens: Annotated[
+        int, Option("--max-new-tokens", "-n", parser=options.length, min=1, help="The longest reply.")
+    ] = 1024,
     max_length: options.MaxLength = 4096,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,

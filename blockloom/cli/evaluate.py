@@ -19,8 +19,12 @@ def evaluate(
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="One or more checkpoint folders or hub ids.")],
     data: Annotated[str, Argument(help="A file, a folder, or a glob in quotes: text, JSON Lines or Parquet.")],
     against: Annotated[str | None, Option(help="A teacher, for KL and top-1 agreement.")] = None,
-    length: Annotated[int | None, Option(min=2, help="Tokens in a window or a passage.", show_default="2048")] = None,
-    max_tokens: Annotated[int, Option(min=2, help="How much of the data to read, from its start.")] = 50_000,
+    length: Annotated[
+        int | None, Option(parser=options.length, min=2, help="Tokens in a window or a passage.", show_default="2048")
+    ] = None,
+    max_tokens: Annotated[
+        int, Option(parser=options.length, min=2, help="How much of the data to read, from its start.")
+    ] = 50_000,
     recall_passages: Annotated[int, Option(min=0, help="Facts to ask at each distance; 0 skips recall.")] = 16,
     text_field: Annotated[str | None, Option(help="The field of each row that holds its text.")] = None,
     tokenizer: Annotated[str | None, Option(help="A folder or hub id; the models' own by default.")] = None,

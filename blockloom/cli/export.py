@@ -16,8 +16,12 @@ def export(
     source: options.Source,
     target: Annotated[Path, Argument(help="The .pt2 file to write.")],
     batch_size: Annotated[int, Option(min=1, help="The rows that the programs take.")] = 1,
-    max_length: Annotated[int, Option(min=1, help="The most tokens in a row, prompt and new ones together.")] = 4096,
-    prefill_chunk: Annotated[int, Option(min=1, help="The prompt columns that one call of prefill takes.")] = 64,
+    max_length: Annotated[
+        int, Option(parser=options.length, min=1, help="The most tokens in a row, prompt and new ones together.")
+    ] = 4096,
+    prefill_chunk: Annotated[
+        int, Option(parser=options.length, min=1, help="The prompt columns that one call of prefill takes.")
+    ] = 64,
     aot: Annotated[bool, Option("--aot", help="Compile the programs with AOTInductor, for this machine.")] = False,
     seed: options.Seed = 0,
     dtype: options.Dtype = None,

@@ -9,7 +9,6 @@ from typer import Argument, Option
 from blockloom.common.errors import InputError
 from blockloom.common.hub import fetch, is_hub_id
 from blockloom.specs import load_spec
-from blockloom.specs.base import MAX_LAYERS
 from blockloom.specs.loading import CONFIG, MANIFEST
 from blockloom.specs.schedule import layer_range
 
@@ -33,8 +32,10 @@ def grow(
         Option(help="Text to calibrate and measure on: a file, folder or glob. Repeatable. By default it is sampled."),
     ] = None,
     text_field: Annotated[str | None, Option(help="The field of each row that holds its text or messages.")] = None,
-    calibration_tokens: Annotated[int, Option(min=1, help="Tokens to calibrate conversions on.")] = 8192,
-    length: Annotated[int, Option(min=2, help="Tokens in each row of calibration text.")] = 512,
+    calibration_tokens: Annotated[
+        int, Option(parser=options.length, min=1, help="Tokens to calibrate conversions on.")
+    ] = 8192,
+    length: Annotated[int, Option(parser=options.length, min=2, help="Tokens in each row of calibration text.")] = 512,
     dtype: options.Dtype = None,
     seed: options.Seed = 0,
     revision: options.Revision = None,
@@ -44,7 +45,7 @@ def grow(
     base = load_spec(spec) if spec else load_spec(source, revision=revision)
     changed = base.replace(options.overrides(sets))
     appended = _appended(append or [])
-    origins = None if layers is None else _origins(layers)
+    origins = None if layers is None else _origins(layers, load_spec(source, revision=revision).num_layers)
 
     from blockloom import growth
     from blockloom.graphs.checkpoints import ownership, save
@@ -93,13 +94,14 @@ def _appended(items: list[str]) -> dict[str, int]:
     return counts
 
 
-def _origins(text: str) -> list[int | None]:
+def _origins(text: str, num_layers: int) -> list[int | None]:
     origins: list[int | None] = []
     for item in text.replace(",", " ").split():
         if item == "new":
             origins.append(None)
-        elif layers := layer_range(item, MAX_LAYERS):
+        elif layers := layer_range(item, num_layers):
             origins += layers
         else:
-            raise InputError(f"--layers takes the source's layers and `new`, as in 0-14,new,15-29, not {item!r}")
+            allowed = f"the source's layers, from 0 to {num_layers - 1}, and `new`"
+            raise InputError(f"--layers takes {allowed}, as in 0-14,new,15-29, not {item!r}")
     return origins

@@ -27,7 +27,13 @@ def hybridize(
         float | None, Option(help="Of decoding at the end of the context, measured here.", rich_help_panel=_LIMITS)
     ] = None,
     context: Annotated[
-        int | None, Option(help="The length at which all is measured.", show_default="8192", rich_help_panel=_LIMITS)
+        int | None,
+        Option(
+            parser=options.length,
+            help="The length at which all is measured.",
+            show_default="8192",
+            rich_help_panel=_LIMITS,
+        ),
     ] = None,
     format: Annotated[
         str, Option(help="blockloom, remote-code, transformers or gguf.", rich_help_panel=_LIMITS)
@@ -47,7 +53,10 @@ def hybridize(
     steps: Annotated[int | None, Option(help="Steps; 0 trains nothing.", rich_help_panel=_DISTILLING)] = None,
     minutes: Annotated[float | None, Option(help="Minutes, besides choosing.", rich_help_panel=_DISTILLING)] = None,
     length: Annotated[
-        int | None, Option(help="Tokens in a step.", show_default="2048 or more", rich_help_panel=_DISTILLING)
+        int | None,
+        Option(
+            parser=options.length, help="Tokens in a step.", show_default="2048 or more", rich_help_panel=_DISTILLING
+        ),
     ] = None,
     learning_rate: Annotated[
         float | None, Option("--learning-rate", "--lr", help="The peak rate.", rich_help_panel=_DISTILLING)
@@ -55,7 +64,9 @@ def hybridize(
     eval_data: Annotated[
         str | None, Option(help="Text of another source.", show_default="held out", rich_help_panel=_MEASURING)
     ] = None,
-    eval_tokens: Annotated[int, Option(help="How much of it to read.", rich_help_panel=_MEASURING)] = 50_000,
+    eval_tokens: Annotated[
+        int, Option(parser=options.length, help="How much of it to read.", rich_help_panel=_MEASURING)
+    ] = 50_000,
     recall_passages: Annotated[int, Option(help="Facts to ask at each distance.", rich_help_panel=_MEASURING)] = 16,
     text_field: Annotated[str | None, Option(help="The field of each row that holds its text.")] = None,
     seed: Annotated[int, Option(min=0, help="The seed of the splits, the passages and the batches.")] = 0,

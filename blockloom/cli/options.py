@@ -5,13 +5,23 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from blockloom.common.errors import InputError
+from blockloom.common.quantities import parse_length
 from blockloom.specs.loading import parse_yaml
 from blockloom.specs.sharding.precision import BASE, RECIPES, Quantize
 
 from . import output
+
+
+def length(text: str) -> int:
+    """The parser of options that give a number of tokens."""
+    try:
+        return int(str(parse_length(text)))
+    except ValueError:
+        raise BadParameter(f"{text!r:.60} is not a length, such as 4096 or 32k") from None
+
 
 Source = Annotated[str, Argument(help="A preset, a spec file, a checkpoint folder or a hub id.")]
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a hub id; main by default.")]
@@ -43,7 +53,7 @@ MaxMemory = Annotated[str | None, Option(help="What --device-map auto may fill w
 TokenizerSource = Annotated[
     str | None, Option("--tokenizer", help="A tokenizer's folder or hub id; the checkpoint's by default.")
 ]
-MaxLength = Annotated[int, Option(min=1, help="The most tokens in a prompt and its reply together.")]
+MaxLength = Annotated[int, Option(parser=length, min=1, help="The most tokens in a prompt and its reply together.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy. The checkpoint's setting by default.")]
 TopK = Annotated[int | None, Option(help="Sample among the k likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this probability.")]
@@ -115,9 +125,18 @@ def quantization(text: str | None) -> Quantize:
 def integers(option: str, texts: list[str]) -> list[int]:
     """The numbers in options such as `1,2 8`."""
     try:
-        return [int(word) for text in texts for word in text.strip("[]").replace(",", " ").split()]
+        return [int(word) for word in _words(texts)]
     except ValueError:
         raise InputError(f"{option} takes whole numbers, such as 1,2,8, not {' '.join(texts)!r}") from None
+
+
+def lengths(texts: list[str]) -> list[int]:
+    """The lengths in options such as `512,4k 32k`."""
+    return [length(word) for word in _words(texts)]
+
+
+def _words(texts: list[str]) -> list[str]:
+    return [word for text in texts for word in text.strip("[]").replace(",", " ").split()]
 
 
 def set_up(backend: str | None, device: str, threads: int | None, default: str = "inductor") -> str:

@@ -33,8 +33,10 @@ def generate(
     spout: Annotated[Path | None, Option(help="A JSON or YAML file that holds a spout vector.")] = None,
     fill_masks: Annotated[bool, Option("--fill-masks", help="Fill each <|inputmask|> in the prompt.")] = False,
     tokenizer: options.TokenizerSource = None,
-    max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", min=0)] = 128,
-    max_length: Annotated[int | None, Option(min=1, help="The cache's length; just enough by default.")] = None,
+    max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", parser=options.length, min=0)] = 128,
+    max_length: Annotated[
+        int | None, Option(parser=options.length, min=1, help="The cache's length; just enough by default.")
+    ] = None,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -139,7 +141,7 @@ def _read_stdin() -> str:
 
 def verify(
     source: options.Source,
-    length: Annotated[int, Option(help="Tokens in each prompt.")] = 48,
+    length: Annotated[int, Option(parser=options.length, help="Tokens in each prompt.")] = 48,
     batch_size: Annotated[int, Option(help="Prompts, each padded differently.")] = 2,
     seed: options.Seed = 0,
     dtype: options.Dtype = None,

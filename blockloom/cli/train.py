@@ -23,7 +23,9 @@ def train(
     micro_batch_size: Annotated[
         int | None, Option(help="Sequences in each forward pass; gradients accumulate over the batch.")
     ] = None,
-    length: Annotated[int | None, Option(help="Tokens in each sequence; 128 by default.")] = None,
+    length: Annotated[
+        int | None, Option(parser=options.length, help="Tokens in each sequence; 128 by default.")
+    ] = None,
     learning_rate: Annotated[
         float | None, Option("--learning-rate", "--lr", help="The peak; 1e-3, or 1e-4 for a checkpoint with a teacher.")
     ] = None,
@@ -41,7 +43,8 @@ def train(
     text_field: Annotated[str | None, Option(help="The field with the text or messages; found by default.")] = None,
     eval_data: Annotated[list[str] | None, Option(help="Held-out data; by default drawn from DATA.")] = None,
     eval_tokens: Annotated[
-        int | None, Option(help="The most tokens in a held-out score; 32768, or 4096 with --minutes.")
+        int | None,
+        Option(parser=options.length, help="The most tokens in a held-out score; 32768, or 4096 with --minutes."),
     ] = None,
     pairs: Annotated[int | None, Option(help="The pairs to recall or tokens to copy; 8 by default.")] = None,
     tokenizer: Annotated[str | None, Option(help="A tokenizer; by default the checkpoint's, or else bytes.")] = None,

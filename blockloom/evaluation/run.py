@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.common.errors import InputError
 from blockloom.common.progress import Progress, silent
 from blockloom.compile.quantize import Quantize
@@ -43,8 +43,8 @@ def evaluate(
     data: Data | Corpus,
     *,
     against: ModelSource | None = None,
-    length: int | None = None,
-    max_tokens: int | None = 50_000,
+    length: Length | None = None,
+    max_tokens: Length | None = 50_000,
     recall_passages: int = 16,
     text_field: str | None = None,
     tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
@@ -62,9 +62,8 @@ def evaluate(
     or fewer if a model has fewer learned positions. `dtype` and `device` apply to the models that are loaded here;
     `revision` and `quantize` to every model but the teacher. `recall_passages=0` skips the recall test.
     """
-    for name, count in (("length", length), ("max_tokens", max_tokens)):
-        if count is not None:
-            require_count(name, count, minimum=2)
+    length = None if length is None else as_length("length", length, minimum=2)
+    max_tokens = None if max_tokens is None else as_length("max_tokens", max_tokens, minimum=2)
     require_count("recall_passages", recall_passages, minimum=0)
     require_count("seed", seed, minimum=0)
     sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]

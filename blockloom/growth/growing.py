@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length
 from blockloom.common.errors import InputError
 from blockloom.common.hub import Source, check_revision
 from blockloom.common.progress import Progress, silent
@@ -38,8 +38,8 @@ def grow(
     layers: Sequence[int | None] | None = None,
     data: Data | Corpus | None = None,
     text_field: str | None = None,
-    calibration_tokens: int = 8192,
-    length: int = 512,
+    calibration_tokens: Length = 8192,
+    length: Length = 512,
     dtype: Dtype | None = None,
     seed: int = 0,
     revision: str | None = None,
@@ -54,8 +54,8 @@ def grow(
     Some conversions are fitted on text: about `calibration_tokens` of `data`, in rows of `length` tokens. Without
     `data`, the source samples that text itself.
     """
-    require_count("calibration_tokens", calibration_tokens)
-    require_count("length", length, minimum=2)
+    calibration_tokens = as_length("calibration_tokens", calibration_tokens)
+    length = as_length("length", length, minimum=2)
     source = _open(source, dtype, revision)
     spec, origins = plan(source.spec, changes, append, layers)
     model = build(spec, seed, resolve_dtype(dtype or source.dtype), source.device)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from blockloom.specs.base import Flag, Frozen, Index, Positive, Size
+from blockloom.specs.base import Flag, Frozen, Index, Length, Positive, Size
 
 from .costs import Costs
 
@@ -34,7 +34,7 @@ class HybridizeOptions(TypedDict, total=False):
     max_cache: float | str | None
     max_parameters: float | str | None
     min_speedup: float | None
-    context: int | None
+    context: int | str | None
     format: str
     by_head: bool
     spacing: Literal["best", "even"]
@@ -42,9 +42,9 @@ class HybridizeOptions(TypedDict, total=False):
     seed: int
     steps: int | None
     minutes: float | None
-    length: int | None
+    length: int | str | None
     learning_rate: float
-    eval_tokens: int
+    eval_tokens: int | str
     recall_passages: int
 
 
@@ -52,7 +52,7 @@ class Settings(Frozen):
     max_cache: Share | None = None
     max_parameters: Share | None = None
     min_speedup: Annotated[float, Field(gt=1, allow_inf_nan=False)] | None = None
-    context: Annotated[Size, Field(ge=32)] | None = None
+    context: Annotated[Length, Field(ge=32)] | None = None
     format: str = "blockloom"
     by_head: Flag = True
     spacing: Literal["best", "even"] = "best"
@@ -60,9 +60,9 @@ class Settings(Frozen):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**62)] = 0
     steps: Index | None = None
     minutes: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    length: Annotated[Size, Field(ge=32)] | None = None
+    length: Annotated[Length, Field(ge=32)] | None = None
     learning_rate: Positive = 3e-4
-    eval_tokens: Annotated[Size, Field(ge=2)] = 50_000
+    eval_tokens: Annotated[Length, Field(ge=2)] = 50_000
     recall_passages: Index = 16
 
     @model_validator(mode="after")

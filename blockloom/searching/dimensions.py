@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from blockloom.common.quantities import parse_length
 from blockloom.specs.base import Flag, Frozen
 
 Coordinate = int | float
@@ -27,7 +28,7 @@ class Choices(Frozen):
     @property
     def is_ordered(self) -> bool:
         """Whether neighbouring choices are alike, which lets the sampler learn from one about the next."""
-        numbers: Any = list(self.choices)
+        numbers: Any = list(map(parse_length, self.choices))
         return all(map(is_number, numbers)) and numbers in (sorted(numbers), sorted(numbers, reverse=True))
 
     def draw(self, generator: random.Random) -> Coordinate:
@@ -37,7 +38,8 @@ class Choices(Frozen):
         return self.choices[int(coordinate)]
 
     def locate(self, value: Any) -> Coordinate | None:
-        return self.choices.index(value) if value in self.choices else None
+        choices, value = list(map(parse_length, self.choices)), parse_length(value)
+        return choices.index(value) if value in choices else None
 
 
 class Range(Frozen):
@@ -52,6 +54,7 @@ class Range(Frozen):
     @field_validator("min", "max", mode="before")
     @classmethod
     def _number(cls, value: Any) -> Any:
+        value = parse_length(value)
         if not is_number(value) or not abs(value) < 2**53:
             raise ValueError(f"should be a number between -2^53 and 2^53, not {value!r:.60}")
         return value

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from blockloom.common.quantities import parse_quantity
-from blockloom.specs.base import DtypeName, Frozen, Positive, Size
+from blockloom.specs.base import DtypeName, Frozen, Length, Positive, Size
 from blockloom.specs.cost import dtype_name
 from blockloom.training.settings import TaskSettings
 
@@ -34,9 +34,9 @@ class Bounds(Frozen):
 class Workload(Frozen):
     """The context, batch and dtype at which cache size and speed are computed."""
 
-    context: Annotated[int, Field(strict=True, ge=MIN_CONTEXT, le=2**26)] = 4096
+    context: Annotated[Length, Field(ge=MIN_CONTEXT)] = 4096
     """The tokens that each row's cache holds, for its size and for decoding."""
-    prompt: Size | None = None
+    prompt: Length | None = None
     """The tokens of a prefill: 512 if unset, or half of a context below 1,024."""
     batch_size: Size = 1
     dtype: Annotated[DtypeName, BeforeValidator(dtype_name)] = "bfloat16"
@@ -60,7 +60,7 @@ class SpaceTask(TaskSettings):
 
     data: str | _Files = "mqar"  # type: ignore[assignment]
     eval_data: str | _Files | None = None  # type: ignore[assignment]
-    eval_length: Annotated[Size, Field(ge=2)] | None = None
+    eval_length: Annotated[Length, Field(ge=2)] | None = None
     """Tokens in each held-out sequence; as `length` if unset."""
 
     @property

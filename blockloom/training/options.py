@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from pydantic import ValidationError
 
+from blockloom.common.arguments import Length
 from blockloom.common.errors import InputError
 from blockloom.specs.base import Frozen
 from blockloom.specs.model import describe
@@ -26,7 +27,7 @@ class TrainOptions(TypedDict, total=False):
     minutes: float
     batch_size: int
     micro_batch_size: int
-    length: int
+    length: Length
     learning_rate: float
     warmup: float
     weight_decay: float
@@ -36,7 +37,7 @@ class TrainOptions(TypedDict, total=False):
     precision: Literal["float32", "bfloat16"]
     pairs: int
     text_field: str
-    eval_tokens: int
+    eval_tokens: Length
     matching: float
     matching_learning_rate: float
 

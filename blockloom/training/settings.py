@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from blockloom.specs.base import Flag, Frozen, Positive, Rate, Size, Weight
+from blockloom.specs.base import Flag, Frozen, Length, Positive, Rate, Size, Weight
 
 
 class TaskSettings(Frozen):
@@ -12,7 +12,7 @@ class TaskSettings(Frozen):
 
     data: str = "mqar"
     """`mqar`, `selective-copy`, or a file, folder or glob of texts or conversations."""
-    length: Annotated[Size, Field(ge=2)] = 128
+    length: Annotated[Length, Field(ge=2)] = 128
     """Tokens in each sequence."""
     pairs: Size = 8
     """The key-value pairs to recall, or the tokens to copy."""
@@ -22,7 +22,7 @@ class TaskSettings(Frozen):
     """The field of each row that holds the text or the conversation. By default it is found."""
     eval_data: str | None = None
     """Held-out data. By default it is drawn from `data`."""
-    eval_tokens: Annotated[Size, Field(ge=2)] = 32_768
+    eval_tokens: Annotated[Length, Field(ge=2)] = 32_768
     """The most tokens of text in a held-out score."""
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from blockloom.blocks.torch_internals import package_pt2
-from blockloom.common.arguments import require_count
+from blockloom.common.arguments import Length, as_length, require_count
 from blockloom.common.errors import BackendError, InputError
 from blockloom.common.files import is_replaceable, replacing_file, require_replaceable
 from blockloom.common.progress import Progress, silent
@@ -34,8 +34,8 @@ def export(
     model: Model,
     path: str | os.PathLike[str],
     batch_size: int = 1,
-    max_length: int = 4096,
-    prefill_chunk: int = 64,
+    max_length: Length = 4096,
+    prefill_chunk: Length = 64,
     aot: bool = False,
     *,
     quantize: Quantize = None,
@@ -49,12 +49,14 @@ def export(
     Only an earlier export is replaced; with `random_weights`, only one that was declared untrained too.
     """
     path = Path(path).expanduser()
-    _check(model, path, aot, batch_size=batch_size, max_length=max_length, prefill_chunk=prefill_chunk)
+    _check(model, path, aot)
+    require_count("batch_size", batch_size)
+    max_length, prefill_chunk = as_length("max_length", max_length), as_length("prefill_chunk", prefill_chunk)
     require_replaceable(path, _is_export)
     if random_weights and not is_replaceable(path, _has_random_weights):
         raise would_lose_trained_weights(path)
-    max_length = int(min(max_length, model.spec.learned_positions or max_length))
-    batch_size, prefill_chunk = int(batch_size), int(min(prefill_chunk, max_length))
+    max_length = min(max_length, model.spec.learned_positions or max_length)
+    batch_size, prefill_chunk = int(batch_size), min(prefill_chunk, max_length)
     with (
         replacing_file(path, _is_export) as draft,
         tempfile.TemporaryDirectory() as folder,
@@ -98,7 +100,7 @@ def export(
     return metadata
 
 
-def _check(model: Model, path: Path, aot: bool, **counts: int) -> None:
+def _check(model: Model, path: Path, aot: bool) -> None:
     if not isinstance(model, Model):
         raise InputError(f"export takes a model from build or load, not a {type(model).__name__}")
     if model.spec.head.num_labels is not None:
@@ -107,8 +109,6 @@ def _check(model: Model, path: Path, aot: bool, **counts: int) -> None:
         raise InputError("a model on the meta device has no weights to export")
     if model.is_divided:
         raise InputError("export writes programs for one device: load the model whole, on one, to export it")
-    for name, count in counts.items():
-        require_count(name, count)
     if path.suffix != ".pt2":
         raise InputError(f"{path}: torch loads an exported model only from a name that ends in .pt2")
     if aot and not has_compiler():

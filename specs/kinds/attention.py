@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..base import Flag, Frozen, Index, Positive, Rate, Size, Text, linear_size, omitted_at
+from ..base import Flag, Frozen, Index, Length, Positive, Rate, Size, Text, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide, refuse
 
@@ -18,7 +18,7 @@ class RopeScaling(Frozen):
     """`linear` slows every frequency; `llama3` and `yarn` only those whose wavelength nears `original_length`."""
     factor: Positive
     """How many times slower."""
-    original_length: Size = 8192
+    original_length: Length = 8192
     """`llama3` and `yarn`: the context length before stretching."""
     low_freq_factor: Positive = 1.0
     """`llama3`: frequencies that turn fewer times than this in `original_length` are fully slowed."""
@@ -98,7 +98,7 @@ class AttentionSpec(BlockSpec):
     """Biases on the four projections."""
     out_bias: Flag | None = None
     """A bias on the output projection; as `bias` if unset."""
-    window: Size | None = None
+    window: Length | None = None
     """A token sees this many tokens, its own and the latest before it. Older ones leave the cache."""
     sink_tokens: Index = Field(default=0, exclude_if=lambda count: count == 0)
     """With a `window`: every token also sees this many tokens at the start of the sequence, which stay in the cache."""

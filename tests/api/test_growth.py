@@ -312,7 +312,7 @@ def test_the_command(tmp_path, capsys):
     source.generation = GenerationSettings(temperature=0.5, eos_token_id=(3,))
     bl.save(source, tmp_path / "old", tokenizer=bl.load_tokenizer(GOLDEN / "tokenizer"))
     code, printed = run(
-        tmp_path / "new", "--set", "num_layers=4", "--layers", "0,new,1-2", "--append", "ext:2", "--json"
+        tmp_path / "new", "--set", "num_layers=4", "--layers", "0,new,1,-1", "--append", "ext:2", "--json"
     )
     assert (code, json.loads(printed.out)["new_layers"]) == (0, [1, 4, 5])
     model = bl.load(tmp_path / "new")
