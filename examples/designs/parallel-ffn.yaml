@@ -1,0 +1,11 @@
+# Attention and the feed-forward block read the same normalised input, as in GPT-J and PaLM.
+name: parallel-ffn
+vocab_size: 32000
+hidden_size: 1024
+num_layers: 16
+blocks:
+  attn:  {kind: attention, num_heads: 16, num_kv_heads: 4, rope: true}
+  dense: {kind: mlp, intermediate_size: 4576}
+schedule:
+  mixer: [{use: [attn, dense]}]
+head: {tied: true}
