@@ -19,7 +19,7 @@ from torch import Tensor
 from blockloom.common.errors import BackendError, BlockloomError, InputError
 from blockloom.common.files import expand_home
 from blockloom.common.progress import Progress
-from blockloom.graphs.checkpoints.gguf.writing import Weights, write_gguf
+from blockloom.graphs.checkpoints.gguf import Weights, write_gguf
 from blockloom.graphs.model import Model
 
 # The options that say what is timed. They must be the same for every system, so the benchmark sets them.
@@ -124,14 +124,14 @@ def working_settings(
 
 
 def _gguf_file(model: Model, weights: str, program: Program, folder: Path) -> Path:
-    """The model in a format that we write, or else in one that the `llama-quantize` beside the program makes."""
-    if weights in get_args(Weights):
+    """The model in that format. Below 8 bits, the `llama-quantize` beside the program makes it in its own way."""
+    if weights in get_args(Weights) and weights != "q4_0":  # in ours, more tensors keep 8 bits, which would slow it
         if not (file := folder / f"{weights}.gguf").exists():
             write_gguf(model, file, cast(Weights, weights))
         return file
     quantizer = shutil.which("llama-quantize", path=program.path.resolve().parent)
     if quantizer is None:
-        raise BackendError("Blockloom does not write that format, and there is no llama-quantize beside the program")
+        raise BackendError("there is no llama-quantize beside the program to make that format")
     file = folder / f"{weights}-{hash(quantizer):x}.gguf"  # forks differ in what a format's name means
     if not file.exists():
         source = _gguf_file(model, "f16", program, folder)

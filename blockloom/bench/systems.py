@@ -165,7 +165,7 @@ def start_peers(
         yield start(min(step_times)[1], "compiled")  # it takes minutes, so only in the dtype that decoded fastest
         return
 
-    from blockloom.graphs.checkpoints.gguf.writing import Weights, write_gguf
+    from blockloom.graphs.checkpoints.gguf import Weights, write_gguf
 
     for kind in gguf_formats(model, bits):
         write_gguf(model, path := folder / f"{kind}.gguf", cast(Weights, kind))

@@ -16,10 +16,12 @@ def randomize(model: _M, seed: int = 0) -> _M:
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            noise = torch.randn(tensor.shape, generator=generator)
             if isinstance(module, Linear) and name == "weight":
-                module.assign(noise * (0.5 if isinstance(module, Embedding) else tensor.shape[-1] ** -0.5))
-            elif name == "weight":  # of a norm
+                noise = torch.randn(module.shape, generator=generator)
+                module.assign(noise * (0.5 if isinstance(module, Embedding) else module.shape[-1] ** -0.5))
+                continue
+            noise = torch.randn(tensor.shape, generator=generator)
+            if name == "weight":  # of a norm
                 tensor.copy_(noise * 0.3 + 1)
             elif name != "scale":
                 tensor.copy_(noise * 0.3)

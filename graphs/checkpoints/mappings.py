@@ -1,7 +1,7 @@
 """Weight mappings: which rows of a model's tensor each tensor of a file holds, and copying them either way."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -50,7 +50,7 @@ class WeightMapping:
     @property
     def _outline(self) -> Tensor:
         """An empty tensor in the shape of the values, which quantised weights may store in fewer elements."""
-        return torch.empty(self.tensor.shape if self._linear is None else self._linear.shape, device="meta")
+        return torch.empty(self.tensor.shape if self.linear is None else self.linear.shape, device="meta")
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -131,32 +131,33 @@ class WeightMapping:
         return rearrange(tensor, f"{stored_axes}->{our_axes}", **self.axes)
 
     def to_write(self, dtype: torch.dtype) -> TensorToWrite:
-        return TensorToWrite(self.name, self.shape, dtype, self._pieces())
+        return TensorToWrite(self.name, self.shape, dtype, self.pieces(self._get))
 
-    def _pieces(self) -> Iterator[Tensor]:
+    def pieces(self, read: Callable[[_Index], Tensor]) -> Iterator[Tensor]:
+        """What `read` gives for each of the tensor's elements, arranged as the file holds them."""
         if self.layout:
             for expert in self._held_experts():
-                matrix = torch.cat([self._get(self._index(expert, rows)) for rows in self.rows])
+                matrix = torch.cat([read(self._index(expert, rows)) for rows in self.rows])
                 yield rearrange(matrix, self.layout, **self.axes)
         else:
-            yield from map(self._get, self._piece_indices())
+            yield from map(read, self._piece_indices())
 
     @property
-    def _linear(self) -> Linear | None:
+    def linear(self) -> Linear | None:
         """The linear layer whose weights these are, which may keep them quantised."""
         if isinstance(self.module, Linear) and self.attribute == "weight" and not self.raw:
             return self.module
         return None
 
     def _get(self, index: _Index) -> Tensor:
-        return self.tensor[index] if self._linear is None else self._linear.values(index)
+        return self.tensor[index] if self.linear is None else self.linear.values(index)
 
     def _set(self, index: _Index, values: Tensor) -> None:
         _check_range(self.name, values, self.tensor.dtype)
-        if self._linear is None:
+        if self.linear is None:
             self.tensor[index].copy_(values)
         else:
-            self._linear.assign(values, index)
+            self.linear.assign(values, index)
 
     def _index(self, expert: int | None, rows: range) -> _Index:
         row_slice = slice(rows.start, rows.stop)

@@ -7,7 +7,9 @@ import torch
 from hub import load_or_skip
 
 import blockloom as bl
+from blockloom.blocks.weight_formats import INT4
 from blockloom.graphs.checkpoints.gguf import write_gguf
+from blockloom.graphs.modules import linear_layers
 from blockloom.specs import GenerationSettings
 from blockloom.testing import assert_close, randomize
 
@@ -61,7 +63,9 @@ def test_llama_cpp_gives_our_logits(name, tmp_path):
         ({"dtype": "bfloat16"}, None, "BF16", 0),
         ({}, "f16", "F16", 2**-11),
         ({}, "q8_0", "Q8_0", 2**-7),
-        ({"quantize": "int8"}, None, "Q8_0", 2**-7),
+        ({"quantize": "int8"}, None, "Q8_0", 2**-11),
+        ({"quantize": "int4"}, None, "Q4_0", 0),
+        ({"quantize": "int4"}, "q8_0", "Q8_0", 2**-7),
     ],
 )
 def test_large_matrices_are_encoded_and_small_tensors_are_not(options, weights, encoding, precision, tmp_path):
@@ -74,6 +78,57 @@ def test_large_matrices_are_encoded_and_small_tensors_are_not(options, weights, 
     assert up.tensor_type.name == encoding
     values = torch.from_numpy(gguf.dequantize(up.data, up.tensor_type).copy())
     assert_close(values, model.layers[1].ffn.block.up.values()[:, 64:], precision)
+
+
+def decoded(model, path, weights=None):
+    """Each tensor's encoding and values, as the gguf package reads them."""
+    write_gguf(model, path, weights)
+    tensors = gguf.GGUFReader(path).tensors
+    return {t.name: (t.tensor_type.name, torch.tensor(gguf.dequantize(t.data, t.tensor_type))) for t in tensors}
+
+
+@pytest.mark.parametrize("name", ["llama", "jamba", "qwen3.5", "qwen3.5-moe"])
+def test_int4_is_written_exactly(name, tmp_path):
+    model = randomize(bl.build(SPECS[name], quantize="int4-all"))
+    int4 = [linear for linear in linear_layers(model).values() if linear.format is INT4]
+    for linear in int4:  # as after calibration, rounding these weights again would choose other scales
+        linear.weight.copy_(INT4.quantize(linear.values().div(2), linear.scale))
+    exact, written = decoded(model, tmp_path / "f32.gguf", "f32"), decoded(model, tmp_path / "model.gguf")
+    four_bit = {name: values for name, (encoding, values) in written.items() if encoding == "Q4_0"}
+    assert sum(map(torch.numel, four_bit.values())) == sum(linear.values().numel() for linear in int4)
+    assert all(torch.equal(values, exact[name][1]) for name, values in four_bit.items())
+
+
+@pytest.mark.parametrize("name", ["llama", "jamba", "qwen3.5", "qwen3.5-moe"])
+def test_llama_cpp_runs_our_int4(name, tmp_path):
+    model, ids = randomize(bl.build(SPECS[name], quantize="int4-all")), list(range(3, 290, 13))
+    bl.save(model, tmp_path / "model.gguf", format="gguf")
+    theirs = peer(tmp_path / "model.gguf", logits_all=True)
+    theirs.eval(ids)
+    ours = model(torch.tensor([ids])).logits[0]
+    errors = (torch.from_numpy(theirs.scores[: len(ids)]) - ours).norm(dim=-1) / ours.norm(dim=-1)
+    assert errors.median() < 0.05  # llama.cpp rounds activations to 8 bits, and may then choose other experts
+
+
+def test_what_cannot_be_q4_0_is_q8_0(tmp_path):
+    narrow_heads = QWEN3_5.replace({"blocks.delta.head_dim": 16, "blocks.delta.value_dim": 16})
+    model = randomize(bl.build(narrow_heads, quantize={"*": "int4-all", "head": "int8", "dense": None}))
+    exact, written = decoded(model, tmp_path / "f32.gguf", "f32"), decoded(model, tmp_path / "model.gguf")
+    assert written["blk.0.attn_qkv.weight"][0] == "Q4_0"
+    for name in ("output.weight", "blk.0.ffn_up.weight", "blk.0.ssm_out.weight"):
+        assert written[name][0] == "Q8_0"
+        assert_close(written[name][1], exact[name][1], 2**-7)
+
+
+def test_a_float_model_gets_our_int4_rounding(tmp_path):
+    model = randomize(bl.build(LLAMA))
+    bl.save(model, tmp_path / "float")
+    written = decoded(model, tmp_path / "model.gguf", "q4_0")
+    expected = decoded(bl.load(tmp_path / "float", quantize="int4"), tmp_path / "int4.gguf")
+    assert written.pop("output.weight")[0] == "Q8_0"
+    for name, (encoding, values) in written.items():
+        assert encoding == expected[name][0]
+        assert torch.equal(values, expected[name][1])
 
 
 @pytest.mark.parametrize(
@@ -205,7 +260,7 @@ def test_sampling_defaults_are_written(tmp_path):
     assert sampling_of(GenerationSettings(), tmp_path / "model.gguf")["temp"] == 0
 
 
-@pytest.mark.parametrize(("weights", "value"), [("f16", 1e5), ("q8_0", 1e7)])
+@pytest.mark.parametrize(("weights", "value"), [("f16", 1e5), ("q8_0", 1e7), ("q4_0", 1e6)])
 def test_an_encoding_that_overflows_is_refused(weights, value, tmp_path):
     model = bl.build(LLAMA)
     model.embedding.weight.data[3, 0] = value

@@ -14,7 +14,7 @@ from blockloom.specs.kinds import RopeSpec
 
 from ...model import Model
 from .. import context
-from ..mappings import table_mappings
+from ..mappings import WeightMapping, table_mappings
 from ..stored import TensorToWrite
 from . import qwen3_5
 
@@ -92,8 +92,8 @@ def add_settings(writer: "GGUFWriter", model: Model) -> None:
     writer.add_ssm_time_step_rank(config["mamba_dt_rank"])
 
 
-def tensors(model: Model, arch: str) -> Iterator[TensorToWrite]:
-    """Every tensor that llama.cpp wants. The dtype of each is that of its values before they are encoded."""
+def tensors(model: Model, arch: str) -> Iterator[tuple[TensorToWrite, WeightMapping | None]]:
+    """Every tensor that llama.cpp wants, not yet encoded, with its place in the model if it has one."""
     spec = model.spec
     for mapping in table_mappings(model, {**_TENSORS, **_OWN_TENSORS.get(arch, {})}):
         tensor = mapping.to_write(torch.float32)
@@ -101,13 +101,14 @@ def tensors(model: Model, arch: str) -> Iterator[TensorToWrite]:
             tensor = replace(tensor, pieces=(-piece.float().exp() for piece in tensor.pieces))
         elif getattr(mapping.module, "zero_centered", False):  # llama.cpp's norms multiply by the weight itself
             tensor = replace(tensor, pieces=(1 + piece.float() for piece in tensor.pieces))
-        yield tensor
+        yield tensor, mapping
     for placed in spec.placements:
         if placed.block.kind == "mamba" and not getattr(placed.block, "conv_bias", True):  # llama.cpp needs one
-            yield _whole(f"blk.{placed.layer}.ssm_conv1d.bias", torch.zeros(2 * spec.hidden_size))
+            yield _whole(f"blk.{placed.layer}.ssm_conv1d.bias", torch.zeros(2 * spec.hidden_size)), None
     if arch == "llama" and (attention := first(spec, "attention")).rope.scaling:  # each frequency's divisor
         size, plain = attention.head_size(spec.hidden_size), RopeSpec(theta=attention.rope.theta)
-        yield _whole("rope_freqs.weight", rope_frequencies(plain, size) / rope_frequencies(attention.rope, size))
+        divisors = rope_frequencies(plain, size) / rope_frequencies(attention.rope, size)
+        yield _whole("rope_freqs.weight", divisors), None
 
 
 def _whole(name: str, values: torch.Tensor) -> TensorToWrite:

@@ -5,11 +5,8 @@ import os
 from importlib import import_module
 from pathlib import Path
 from types import EllipsisType, ModuleType
-from typing import Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from blockloom.common.errors import BackendError, InputError
 from blockloom.common.files import is_replaceable, replacing_file, require_replaceable
@@ -20,18 +17,20 @@ from blockloom.specs.families.gguf import gguf_architecture
 from ...model import Model
 from ...tokenizers import Tokenizer, load_tokenizer
 from ..ownership import would_lose_trained_weights
-from ..savable import cast_checked, require_matches_spec
-from ..stored import TensorToWrite, raw_bytes
-from .architectures import add_settings, tensors
+from ..savable import require_matches_spec
+from ..stored import raw_bytes
+from .architectures import add_settings
+from .encodings import Weights, encoded_tensors, own_encoding
 from .sampling import add_sampling
 from .vocabulary import add_vocabulary
 
-Weights = Literal["f32", "f16", "bf16", "q8_0"]
-
-_FLOATS: dict[Weights, torch.dtype] = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "q8_0": "MOSTLY_Q8_0"}
-_PRECISE = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "ssm_a")  # matrices that llama.cpp wants in float32
-_Q8_BLOCK = 32
+_FILE_TYPES: dict[Weights, str] = {
+    "f32": "ALL_F32",
+    "f16": "MOSTLY_F16",
+    "bf16": "MOSTLY_BF16",
+    "q8_0": "MOSTLY_Q8_0",
+    "q4_0": "MOSTLY_Q4_0",
+}
 _RANDOM_WEIGHTS = "blockloom.random_weights"
 
 
@@ -57,7 +56,7 @@ def write_gguf(
     *,
     random_weights: bool = False,
 ) -> None:
-    """Write one file for llama.cpp. `weights` encodes the large matrices; None follows the model, int8 as `q8_0`.
+    """Write one file for llama.cpp. `weights` encodes the large matrices; None follows the model.
 
     The vocabulary is that of `tokenizer`, or else of the one in `tokenizer_folder`, or else of the model's own.
     With `tokenizer_folder=None`, the file takes token ids only. `random_weights` is as for `save`.
@@ -66,7 +65,7 @@ def write_gguf(
         raise InputError(f"weights must be one of {', '.join(_FILE_TYPES)}, not {weights!r}")
     gguf = _import_gguf()
     require_matches_spec(model)
-    path, arch, weights = Path(path).expanduser(), gguf_architecture(model.spec), weights or _own_encoding(model)
+    path, arch, weights = Path(path).expanduser(), gguf_architecture(model.spec), weights or own_encoding(model)
     require_replaceable(path, _is_gguf)
     if random_weights and path.is_file() and not is_replaceable(path, _has_random_weights):
         raise would_lose_trained_weights(path)
@@ -83,9 +82,9 @@ def write_gguf(
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[weights]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_vocabulary(writer, tokenizer, model.spec.vocab_size, model.generation)
-    plan = [(tensor, _encoding(tensor, weights)) for tensor in tensors(model, arch)]
-    for tensor, encoding in plan:
-        kind = gguf.GGMLQuantizationType[encoding.upper()]
+    plan = list(encoded_tensors(model, arch, weights))
+    for tensor in plan:
+        kind = gguf.GGMLQuantizationType[tensor.encoding.upper()]
         size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
 
@@ -98,9 +97,9 @@ def write_gguf(
             writer.close()
         with draft.open("ab") as file:
             file.write(bytes(-file.tell() % writer.data_alignment))
-            for tensor, encoding in plan:
+            for tensor in plan:
                 for piece in tensor.pieces:
-                    file.write(_encode(piece, encoding, tensor.name))
+                    file.write(raw_bytes(piece.cpu().contiguous()))
                 file.write(bytes(-file.tell() % writer.data_alignment))
 
 
@@ -110,25 +109,3 @@ def _is_gguf(path: Path) -> bool:
 
 def _has_random_weights(path: Path) -> bool:
     return _RANDOM_WEIGHTS.encode() in read_bytes(path, 256)
-
-
-def _own_encoding(model: Model) -> Weights:
-    if any(tensor.dtype == torch.int8 for tensor in model.parameters()):
-        return "q8_0"
-    return next((name for name, dtype in _FLOATS.items() if dtype == model.dtype), "f32")
-
-
-def _encoding(tensor: TensorToWrite, weights: Weights) -> Weights:
-    if len(tensor.shape) == 1 or tensor.name.endswith(_PRECISE):
-        return "f32"
-    return "f16" if weights == "q8_0" and tensor.shape[-1] % _Q8_BLOCK else weights
-
-
-def _encode(piece: Tensor, encoding: Weights, name: str) -> memoryview:
-    import gguf
-
-    piece = cast_checked(piece, _FLOATS.get(encoding, torch.float32), name).cpu().contiguous()
-    if encoding == "q8_0":
-        cast_checked(piece.abs().max() / 127, torch.float16, f"the Q8_0 scale of {name}")
-        piece = torch.from_numpy(gguf.quantize(piece.numpy(), gguf.GGMLQuantizationType.Q8_0))
-    return raw_bytes(piece)
