@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .adapters.transformers import to_transformers as to_transformers
     from .bench import benchmark as benchmark
     from .bench import compare as compare
+    from .calibration import quantize as quantize
     from .common.errors import BackendError as BackendError
     from .common.errors import BlockloomError as BlockloomError
     from .common.errors import CheckpointError as CheckpointError
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _HOMES = {
     ".adapters.transformers": ["to_transformers"],
     ".bench": ["benchmark", "compare"],
+    ".calibration": ["quantize"],
     ".engine": ["Completion", "Engine", "Scores"],
     ".evaluation": ["evaluate"],
     ".compile.export": ["export"],

@@ -68,7 +68,11 @@ def inference_copy(model: Model, quantize: Quantize) -> Model:
     sizes = ((linear.weight.device, format.layout.bytes(linear.shape)) for linear, format in chosen.items())
     require_memories("a quantised copy of the weights", sizes, "quantise while loading instead")
     for linear, format in chosen.items():
-        values = linear.values()
-        linear.use_format(format)
-        linear.assign(values)
+        round_to_nearest(linear, format)
     return result
+
+
+def round_to_nearest(linear: Linear, format: WeightFormat) -> None:
+    values = linear.values()
+    linear.use_format(format)
+    linear.assign(values)

@@ -6,9 +6,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from blockloom.blocks import ACTIVATIONS, Block, Context, Embedding, Linear, Norm, State, build_block
+from blockloom.blocks import ACTIVATIONS, MLP, Block, Context, Embedding, Linear, Norm, State, build_block
 from blockloom.blocks.ops import upcast
 from blockloom.blocks.parallel import Parallel, run_scaled, scaled
+from blockloom.blocks.torch_internals import has_forward_hooks
 from blockloom.specs import BlockSpec, ModelSpec
 from blockloom.specs.layers import Placement
 from blockloom.specs.parallel import ParallelSpec
@@ -69,11 +70,19 @@ class Residual(nn.Module):
         if self.positions is not None:
             x = x + self.positions.lookup(context.positions, x.dtype)
         y = self.norm(x) if self.placement in ("pre", "sandwich") else x
+        if isinstance(self.block, MLP) and self._only_adds():
+            return self.block.transform(y, residual=x)
         y = run_scaled(self.block, self.block_spec, y, state, context)
         if self.norm_after is not None:
             y = self.norm_after(y)
         x = x + scaled(y, self.branch_scale)
         return self.norm(x) if self.placement == "post" else x
+
+    def _only_adds(self) -> bool:
+        """Whether nothing scales, normalises or watches the block's output, so that its last product can add it."""
+        scales = self.branch_scale, self.block_spec.input_scale, self.block_spec.output_scale
+        is_watched = type(self.block) is not MLP or has_forward_hooks(self.block) or torch.is_grad_enabled()
+        return self.placement == "pre" and scales == (1, 1, 1) and not is_watched
 
 
 class Layer(nn.ModuleDict):

@@ -24,6 +24,11 @@ def convert(
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     quantize: options.Quantise = None,
+    calibration: Annotated[
+        list[str] | None, Option(metavar="DATA", help="Text, as for training, that makes int4 better. Repeatable.")
+    ] = None,
+    calibration_tokens: Annotated[int, Option(min=2, help="Tokens of it to use.")] = 16_384,
+    text_field: Annotated[str | None, Option(help="The field of each row that holds its text or messages.")] = None,
     revision: options.Revision = None,
     sets: options.Sets = None,
     as_json: options.Json = False,
@@ -34,6 +39,9 @@ def convert(
     """
     chosen = format or ("gguf" if target.suffix.lower() == ".gguf" else "blockloom")
     check_format(chosen)
+    recipe = options.quantization(quantize)
+    if calibration and recipe is None:
+        raise InputError("--calibration goes with --quantize int4")
     load_spec(source, revision=revision)  # a bad source fails here, before torch is imported
 
     from blockloom.graphs.checkpoints import ownership, save
@@ -44,10 +52,21 @@ def convert(
     if (expand_home(target) / RECORD).exists():
         raise InputError(f"{target}: holds a training run, which converting would overwrite; give another folder")
     new_tokenizer = load_tokenizer(tokenizer) if tokenizer else None
-    model = obtain(
-        source, options.overrides(sets), dtype, None, options.quantization(quantize), seed=seed, revision=revision
-    )
+    while_loading = None if calibration else recipe
+    model = obtain(source, options.overrides(sets), dtype, None, while_loading, seed=seed, revision=revision)
     with progress() as say:
+        if calibration:
+            from blockloom.calibration import quantize as calibrated
+
+            model = calibrated(
+                model,
+                recipe,
+                calibration,
+                calibration_tokens=calibration_tokens,
+                text_field=text_field,
+                tokenizer=new_tokenizer,
+                progress=say,
+            )
         say(f"Writing {target}")
         save(model, target, chosen, new_tokenizer, random_weights=ownership.gives_random_weights(source))
     if as_json:
