@@ -23,10 +23,8 @@ def sample(logits: Tensor, settings: Tensor, out: Tensor, greedy: bool = False) 
     if fits_cpu_kernels(logits, settings):
         rows, size = logits.shape
         parts, padded = min(rows, parts_for(rows * size, 2**14)), -(-size // LANES) * LANES
-        work = logits.new_empty(parts, 2, padded)
-        launch(
-            f"{__package__}.sampling_kernel:sample", parts, logits.contiguous(), rows, size, settings, work, padded, out
-        )
+        work = logits.new_empty(parts, 2, padded), logits.new_empty(parts, padded, dtype=torch.int32), padded
+        launch(f"{__package__}.sampling_kernel:sample", parts, logits.contiguous(), rows, size, settings, *work, out)
         return
     logits = upcast(logits)
     best = logits.amax(-1, keepdim=True)

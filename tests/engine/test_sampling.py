@@ -60,6 +60,7 @@ def test_extremes_stay_among_the_allowed_tokens(mode):
         assert draw(logits, noise, 1e-35).tolist() == [1, 1]
         assert draw(logits, noise, 1e9).tolist() == [1, 2]
         assert draw(logits, noise, 1e9, top_k=1).tolist() == [1, 1]
+        assert draw(logits, noise, 1e9, top_k=3, top_p=0.9).tolist() == [1, 2]
 
 
 @both
