@@ -21,6 +21,12 @@ def query_start(first_token: int, query: int, group: int, repeat: int, token_str
 
 
 @kernel
+def real_queries(real_tokens: int, length: int, repeat: int, first: int) -> int:
+    """How many queries of the panel that starts at number `first` are not pads."""
+    return max(0, min(PANEL, min(real_tokens, length) * repeat - first))
+
+
+@kernel
 def panel_bounds(
     kv_end: Pointer,
     kv_start: Pointer,

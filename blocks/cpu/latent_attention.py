@@ -7,7 +7,7 @@ size of a value.
 
 import math
 
-from .attention_panels import KEYS, copy_keys, panel_bounds, to_lanes
+from .attention_panels import KEYS, panel_bounds, to_lanes
 from .online_softmax import add_keys, finish_panel, panel_at, panel_size, start_panel, store_result, whole_vectors
 from .simd import LOG2_E, Pointer, fetch, kernel, load, offset, scratch, share, splat, store
 from .small_matrices import copy_rows, fill_zeros
@@ -57,54 +57,6 @@ def absorb(
                 for i in range(whole if n < fours else 0, rank, LANES):
                     store(y, i, load(y, i, rank - i) + load(weights, n * rank + i, rank - i) * x[n], rank - i)
             copy_rows(offset(y, rank), 0, offset(x, own), 0, 1, shared)
-
-
-@kernel
-def attend(
-    part: int,
-    parts: int,
-    q: Pointer,
-    latents: Pointer,
-    kv_end: Pointer,
-    counts: Pointer,
-    partial: Pointer,
-    pieces: int,
-    rows: int,
-    length: int,
-    heads: int,
-    entries: int,
-    rank: int,
-    d: int,
-    key_size: int,
-) -> None:
-    """The queries that `absorb` gave read the cache, in which an entry is a key of size d and its start is the value.
-
-    Each panel's keys are cut into `pieces`. Each piece leaves its results in `partial`, for attention's `merge`.
-    """
-    padded, scale, panels = whole_vectors(d), LOG2_E / math.sqrt(key_size), (length * heads + PANEL - 1) // PANEL
-    panel, block = panel_at(scratch(panel_size(d, rank)), d, rank), scratch(KEYS * padded + ROWS)
-    for turn in range((rows * panels * pieces - part + parts - 1) // parts):
-        item = turn * parts + part
-        row, first, piece = item // pieces // panels, item // pieces % panels * PANEL, item % pieces
-        filled = min(PANEL, length * heads - first)
-        real = max(0, min(filled, counts[row] * heads - first))
-        vectors, token = (real + LANES - 1) // LANES, row * length
-        _, end = panel_bounds(kv_end, kv_end, 0, token, first, real, heads, entries, panel.starts, panel.ends)
-        start_panel(panel, offset(q, token * heads * d), heads * d, first, real, heads, scale, d, rank)
-        first_key, end_key = share(end, ROWS, piece, pieces)
-        for key in range(first_key, end_key, KEYS):
-            count = min(KEYS, end_key - key)
-            copy_keys(offset(latents, (row * entries + key) * d), block, count, d, padded)
-            add_keys(panel, vectors, block, block, padded, key, count, 0, 0.0, d, rank)
-
-        finish_panel(panel, vectors, rank)
-        for lane in range(filled):
-            result = offset(partial, ((piece * rows + row) * length * heads + first + lane) * (rank + 2))
-            if lane < real:
-                copy_rows(result, 0, offset(panel.staging, lane * whole_vectors(rank)), 0, 1, rank)
-                result[rank], result[rank + 1] = panel.row_max[lane], panel.row_sum[lane]
-            else:
-                fill_zeros(result, rank + 2)
 
 
 @kernel

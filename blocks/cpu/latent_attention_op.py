@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from .attention_op import STEP, kernel_arguments, launch_few_queries
 from .ops import GRAIN, kernel_op
 from .runtime import launch, parts_for
-from .target import LANES, PANEL, ROWS
+from .target import LANES, ROWS
 
 MAX_ENTRY_SIZE = 1024  # the largest cache entry, key or value; the kernels keep working copies on the stack
 
@@ -26,7 +27,7 @@ def latent_attention(out: Tensor, q: Tensor, latents: Tensor, up: Tensor, kv_end
     """`latent_attention`, with the tokens of all rows along the first axis. It reads only the filled entries."""
     (tokens, heads, width), (rows, _, entries, entry_size), rank = out.shape, latents.shape, up.shape[2]
     length, own, threads = tokens // rows, up.shape[1] - width, torch.get_num_threads()
-    if expanding_pays(length, up):
+    if expanding_pays(length, up) or rank < STEP:
         stride = -(-(width + q.shape[2]) // LANES) * LANES
         expanded = q.new_empty(threads, entries + ROWS, stride)  # its unused entries are never touched
         sizes = rows, length, heads, entries, rank, own, entry_size - rank, width
@@ -38,10 +39,8 @@ def latent_attention(out: Tensor, q: Tensor, latents: Tensor, up: Tensor, kv_end
     parts, sizes = parts_for(tokens * up.numel() // 2, GRAIN), (tokens, heads, rank, own, entry_size - rank, width)
     absorbed = q.new_empty(tokens, heads, entry_size)
     launch(".latent_attention:absorb", parts, q, q.stride(0), up, absorbed, *sizes)
-    # With too few panels of queries to share out evenly, the threads split the keys.
-    pieces = threads if rows * -(-length * heads // PANEL) < 4 * threads else 1
-    partial, attended = q.new_empty(pieces, tokens * heads, rank + 2), q.new_empty(tokens, heads, rank)
-    shape = rows, length, heads, entries, rank, entry_size, q.shape[2]
-    launch(".latent_attention:attend", threads, absorbed, latents, kv_end, counts, partial, pieces, *shape)
-    launch(".attention:merge", 1, partial, pieces, tokens * heads, rank, attended)
+    attended = q.new_empty(tokens, heads, rank)  # an entry is the key, and its start is the value
+    launch_few_queries(
+        kernel_arguments(absorbed, latents, latents, None, kv_end, counts, None, 0, 0.0), q.shape[2], attended
+    )
     launch(".latent_attention:project_values", parts, attended, up, out, *sizes)

@@ -17,7 +17,7 @@ from .linear_attention_chunk import (
     load_keys,
 )
 from .linear_attention_op import CHUNK, SPAN
-from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
+from .simd import Pointer, divide_up, kernel, load, offset, scratch, share, splat, store
 from .small_matrices import copy_rows, fill_zeros, matmul, scale_rows
 from .target import LANES
 
@@ -57,7 +57,7 @@ def attend(
     # A unit of work is one chunk of one head, so a row without real tokens is no thread's burden.
     units = 0
     for row in range(rows):
-        units += heads * _divide_up(real_tokens(counts, row, length), CHUNK)
+        units += heads * divide_up(real_tokens(counts, row, length), CHUNK)
     first_unit, end_unit = share(units, 1, part, parts)
 
     units_before = 0
@@ -67,9 +67,9 @@ def attend(
         fill_zeros(offset(out, (row * length + real + first_pad) * out_stride), (end_pad - first_pad) * out_stride)
         if real == 0:
             continue
-        chunks = _divide_up(real, CHUNK)
-        first_head = max(0, _divide_up(first_unit - units_before, chunks))
-        end_head = min(heads, _divide_up(end_unit - units_before, chunks))
+        chunks = divide_up(real, CHUNK)
+        first_head = max(0, divide_up(first_unit - units_before, chunks))
+        end_head = min(heads, divide_up(end_unit - units_before, chunks))
         units_before += heads * chunks
 
         for start in range(0, real, CHUNK):
@@ -145,8 +145,3 @@ def step(
 @kernel
 def real_tokens(counts: Pointer, row: int, length: int) -> int:
     return max(0, min(counts[row], length))
-
-
-@kernel
-def _divide_up(a: int, b: int) -> int:
-    return (a + b - 1) // b

@@ -20,6 +20,7 @@ class Panel(NamedTuple):
     ends: Pointer
     row_max: Pointer  # [PANEL], in base 2
     row_sum: Pointer
+    reach: Pointer  # [2], the range of entries that covers all the queries
 
 
 @kernel
@@ -29,7 +30,7 @@ def whole_vectors(size: int) -> int:
 
 @kernel
 def panel_size(d: int, width: int) -> int:
-    return (3 * whole_vectors(max(d, width)) + ROWS + KEYS + 4) * PANEL
+    return (3 * whole_vectors(max(d, width)) + ROWS + KEYS + 5) * PANEL
 
 
 @kernel
@@ -38,7 +39,8 @@ def panel_at(memory: Pointer, d: int, width: int) -> Panel:
     scores = offset(memory, 2 * size + ROWS * PANEL)  # the last tile of the sums may pass `width`
     starts = offset(scores, KEYS * PANEL + size)
     ends, row_max, row_sum = offset(starts, PANEL), offset(starts, 2 * PANEL), offset(starts, 3 * PANEL)
-    return Panel(memory, offset(memory, size), scores, offset(scores, KEYS * PANEL), starts, ends, row_max, row_sum)
+    sums, staging, reach = offset(memory, size), offset(scores, KEYS * PANEL), offset(starts, 4 * PANEL)
+    return Panel(memory, sums, scores, staging, starts, ends, row_max, row_sum, reach)
 
 
 @kernel

@@ -320,6 +320,11 @@ def exp2(builder: Any, x: Any) -> Any:
 
 
 @kernel
+def divide_up(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+@kernel
 def share(count: int, step: int, part: int, parts: int) -> tuple[int, int]:
     """This part's range of `count` items, cut at multiples of `step`."""
     steps = (count + step - 1) // step

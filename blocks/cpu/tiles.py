@@ -41,9 +41,7 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-def _accumulate(
-    builder: Any, sums: Sequence[Any], products: Sequence[tuple[Any, Any]], add: Callable[..., Any]
-) -> None:
+def accumulate(builder: Any, sums: Sequence[Any], products: Sequence[tuple[Any, Any]], add: Callable[..., Any]) -> None:
     for cell, (a, b) in zip(sums, products, strict=True):
         builder.store(add(builder, a, b, builder.load(cell)), cell)
 
@@ -94,7 +92,7 @@ def dot_tile(
         def step(index: Any, chain: int = 0, count: Any = None) -> None:
             left = [_words(builder, paired, weight, w.kind.dtype, index, count) for weight in weights]
             right = [_words(builder, paired, row, x.kind.dtype, index, count) for row in inputs]
-            _accumulate(builder, sums[chain], list(product(left, right)), _add_pairs if paired else multiply_add)
+            accumulate(builder, sums[chain], list(product(left, right)), _add_pairs if paired else multiply_add)
 
         with cgutils.for_range_slice(builder, I64(0), lines, I64(line)) as (index, _):
             for weight in weights:
@@ -166,7 +164,7 @@ def _outer_products(
     add: Any,
     each_step: Callable[[Any], None] | None = None,
 ) -> None:
-    accumulate = _add_pairs if panel.kind.dtype == PAIR else multiply_add
+    add_product = _add_pairs if panel.kind.dtype == PAIR else multiply_add
     for width in (1, 2, 3):
         with builder.if_then(builder.icmp_signed("==", vectors, I64(width))):
             sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(ROWS * width)]
@@ -179,7 +177,7 @@ def _outer_products(
                 right = [read(builder, line, panel.kind.dtype, I64(number * LANES)) for number in range(width)]
                 for row in range(ROWS):
                     left = broadcast(builder, builder.load(builder.gep(column, [builder.mul(I64(row), a_row)])))
-                    _accumulate(builder, sums[row * width : (row + 1) * width], [(b, left) for b in right], accumulate)
+                    accumulate(builder, sums[row * width : (row + 1) * width], [(b, left) for b in right], add_product)
             places = [
                 builder.add(builder.mul(I64(row), out_stride), I64(number * LANES))
                 for row, number in product(range(ROWS), range(width))

@@ -111,7 +111,7 @@ def test_scan(dtype, counts, channels, states, spread, layout, count):
 @pytest.mark.parametrize("dtype", FLOATS)
 @given(
     rows=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 70)), min_size=1, max_size=3),
-    limit=st.sampled_from([1, 2, 3, 70]),
+    limit=st.sampled_from([1, 2, 7, 70, 70]),
     groups=st.integers(1, 3),
     repeat=st.integers(1, 5),
     size=st.sampled_from([1, 6, 16, 33, 64, 80]),
@@ -121,7 +121,7 @@ def test_scan(dtype, counts, channels, states, spread, layout, count):
     cap=st.sampled_from([None, None, 2.0, 1e4]),
     learns_sinks=st.booleans(),
     layout=layouts,
-    count=threads,
+    count=threads | st.just(16),
 )
 def test_attention_reads_only_the_filled_cache(
     dtype, rows, limit, groups, repeat, size, window, sinks, sharpness, cap, learns_sinks, layout, count
@@ -146,6 +146,20 @@ def test_attention_reads_only_the_filled_cache(
         )
     assert y.isfinite().all()
     assert_close(y[real], expected[real], 2e-5)
+
+
+@pytest.mark.parametrize(("length", "window", "sinks"), [(1, None, 0), (400, None, 0), (400, 90, 0), (400, 90, 5)])
+@pytest.mark.parametrize("count", [1, 16])
+def test_attention_over_a_long_cache(length, window, sinks, count):
+    """Threads share one head's keys in decoding, and many panels share each block of keys in prefill."""
+    torch.manual_seed(0)
+    q, (keys, values) = noise(2, length, 6, 40), weights(torch.bfloat16, 2, 2, 2, 1100, 40)
+    kv_end = torch.tensor([[700], [130]]) + torch.arange(length) + 1
+    visible = kv_end, torch.tensor([length, length]), window and (kv_end - window).clamp(min=0), sinks
+    with ops.reference_ops():
+        expected = ops.attention(q.double(), keys, values, *visible)
+    with launching(count):
+        assert_close(ops.attention(q, keys, values, *visible), expected, 2e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

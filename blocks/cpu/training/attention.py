@@ -17,6 +17,7 @@ from ..attention_panels import (
     mask_scores,
     panel_bounds,
     query_start,
+    real_queries,
     to_lanes,
 )
 from ..functions import from_bits
@@ -76,7 +77,7 @@ def backward(
                 store(d_keys, i, splat(0))
 
         filled = min(PANEL, length * repeat - first)
-        real = max(0, min(filled, counts[row] * repeat - first))
+        real = real_queries(counts[row], length, repeat, first)
         vectors = (real + LANES - 1) // LANES
         oldest, end = panel_bounds(kv_end, kv_start, bounded, row * length, first, real, repeat, entries, starts, ends)
         for lane in range(vectors * LANES):
