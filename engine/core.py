@@ -116,7 +116,8 @@ class Core:
             spans = [slice(s.computed, s.computed + count) for s, count in zip(sequences, batch.counts, strict=True)]
             chunks = [s.prompt.ids[span] for s, span in zip(sequences, spans, strict=True)]
             prefixes = [s.prompt.prefix if s.computed == 0 else None for s in sequences]
-            x = self.runner.prefill(first, chunks, prefixes)
+            last_only = not any(isinstance(sequence, Forward) for sequence in sequences)
+            x = self.runner.prefill(first, chunks, prefixes, last_only)
             for row, (sequence, count) in enumerate(zip(sequences, batch.counts, strict=True)):
                 if isinstance(sequence, Forward):
                     sequence.keep(sequence.computed, x[row, :count])

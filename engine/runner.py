@@ -87,23 +87,26 @@ class ModelRunner:
     def add_spout(self, spout: Tensor, slot: int) -> None:
         self.model.add_spout(spout.to(self.model.device).unsqueeze(0), self._rows(slot, 1))
 
-    def prefill(self, slot: int, chunks: Sequence[Ids], prefixes: Sequence[np.ndarray | None]) -> Tensor:
+    def prefill(
+        self, slot: int, chunks: Sequence[Ids], prefixes: Sequence[np.ndarray | None], last_only: bool = False
+    ) -> Tensor:
         """The last layer's output [B, T, W] for a chunk in each row from `slot` on. The next call may overwrite it.
 
-        `prefixes` marks the tokens of each chunk that belong to a bidirectional prefix.
+        `prefixes` marks the tokens of each chunk that belong to a bidirectional prefix. With `last_only`, only the
+        output of each chunk's last token is valid.
         """
         rows, counts, device = len(chunks), [len(chunk) for chunk in chunks], self.model.device
         length = max(counts)
         if any(prefix is not None for prefix in prefixes):
             tokens = torch.as_tensor(_padded(chunks, length), device=device)
             prefix = torch.as_tensor(_padded(prefixes, length) != 0, device=device)
-            return self._run_chunk(slot, tokens, torch.tensor(counts, device=device), prefix)
+            return self._run_chunk(slot, tokens, torch.tensor(counts, device=device), prefix, last_only=False)
 
         multiple = 16 if length > 8 else 4  # the kernels take tokens in such groups, so these pads cost next to nothing
         width = -(-length // multiple) * multiple
         if not self.capture or slot > 0 or rows * width > _SHORT_CHUNK or width > self.cache.max_length:
             tokens = torch.as_tensor(_padded(chunks, length), device=device)
-            return self._run_chunk(slot, tokens, torch.tensor(counts, device=device), None)
+            return self._run_chunk(slot, tokens, torch.tensor(counts, device=device), None, last_only)
 
         if width not in self._chunks:
             self._chunks[width] = InputBuffer((_SHORT_CHUNK // width, width), torch.int64, device)
@@ -186,9 +189,10 @@ class ModelRunner:
         x, _ = self.model.step(tokens, counts, self._rows(0, rows), None, generated, calls=self._calls)
         return self.model.to_device(x, self.model.device)
 
-    def _run_chunk(self, slot: int, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
-        x, _ = self.model.step(tokens, counts, self._rows(slot, len(tokens)), prefix, calls=self._long_chunk_calls)
-        return self.model.to_device(x, self.model.device)
+    def _run_chunk(self, slot: int, tokens: Tensor, counts: Tensor, prefix: Tensor | None, last_only: bool) -> Tensor:
+        cache, last_only = self._rows(slot, len(tokens)), last_only and not self.has_hooks  # a hook gets every token
+        x, _ = self.model.step(tokens, counts, cache, prefix, last_only=last_only, calls=self._long_chunk_calls)
+        return self.model.to_device(x, self.model.device).expand(*tokens.shape, -1)
 
     def _sample(self, logits: Tensor, settings: Tensor, chosen: Tensor, greedy: bool) -> None:
         sample(logits, settings, chosen, greedy)

@@ -39,7 +39,7 @@ class TensorRTRunner(ModelRunner):
         logits = self._run("head", programs.score, [_padded(flat, 0, _width(len(flat)))])
         return logits[: len(flat)].unflatten(0, x.shape[:2])
 
-    def _run_chunk(self, slot: int, tokens: Tensor, counts: Tensor, prefix: Tensor | None) -> Tensor:
+    def _run_chunk(self, slot: int, tokens: Tensor, counts: Tensor, prefix: Tensor | None, last_only: bool) -> Tensor:
         rows, width = self.rounded(len(tokens)), min(_width(tokens.shape[1]), self.cache.max_length)
         first = min(slot, self.cache.batch_size - rows)  # so that the extra rows lie within the cache
         skipped = slot - first

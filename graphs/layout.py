@@ -77,6 +77,16 @@ def context_on(device: torch.device, context: Context) -> Context:
     return replace(context, **moved)
 
 
+def last_tokens(x: Tensor, context: Context) -> tuple[Tensor, Context]:
+    """Each row's last real token of x [B, T, W], as [B, 1, W], and the context of a call with that token alone."""
+    skipped = (context.counts - 1).clamp(min=0)
+    last = _rows(x), skipped.unsqueeze(1)
+    by_token: dict[str, Any] = {
+        name: getattr(context, name)[last] for name in ("mask", "positions", "slots", "kv_end", "in_prompt")
+    }
+    return x[last], replace(context, counts=context.counts - skipped, lengths=context.lengths + skipped, **by_token)
+
+
 def locate(
     lengths: Tensor,
     counts: Tensor,

@@ -20,7 +20,7 @@ from blockloom.specs.kinds import RoutedSpec
 from . import inputs, losses
 from .cache import Cache
 from .layers import Layer, Residual
-from .layout import RightPadding, context_on, locate
+from .layout import RightPadding, context_on, last_tokens, locate
 from .metadata import Metadata
 from .modules import ModelModules, assign_tensors
 from .shared_kv import with_borrowed, with_new_record
@@ -125,12 +125,14 @@ class Model(ModelModules, Metadata):
         record: Record | None = None,
         layer_inputs: list[Tensor] | None = None,
         advances: bool = True,
+        last_only: bool = False,
         calls: Calls = PLAIN_CALLS,
     ) -> tuple[Tensor, Context]:
         """Run right-padded tokens [B, T], `counts` [B] of them real, through all layers, and advance the cache.
 
         Training, the engine and export all go through here, with input that they have checked. It returns the last
         layer's output and the tokens' context, and appends each layer's input to `layer_inputs`.
+        With `last_only`, the spec's `stateless_tail` runs only on each row's last token, and then T is 1 in the result.
         """
         x, context = calls.embed(self, tokens, counts, cache.lengths, cache.max_length, prefix, generated, positions)
         context.advances = advances
@@ -144,6 +146,9 @@ class Model(ModelModules, Metadata):
             device = cast(Residual, residuals[0]).device
             if x.device != device:
                 x, here = self.to_device(x, device), replace(context_on(device, context), record=here.record)
+            if last_only and index == self.spec.stateless_tail.start:
+                x, here = last_tokens(x, here)
+                context = here
             if head_mask is not None:
                 here = replace(here, head_mask=head_mask[index].to(device))
             states: list[State] = [*cache.states[start : start + len(residuals)]]

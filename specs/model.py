@@ -109,6 +109,15 @@ class ModelSpec(Frozen):
     def shares_kv(self) -> bool:
         return any(self.blocks[name].kv_source is not None for name in self.uses)
 
+    @cached_property
+    def stateless_tail(self) -> range:
+        """In a model that shares keys and values, the last layers, if they keep nothing in the cache.
+
+        No later token depends on what they compute. So prefill needs them only for a prompt's last token.
+        """
+        with_state = (b.layer for b in reversed(self.branches) if b.block.state(self.hidden_size, 1))
+        return range(next(with_state) + 1 if self.shares_kv else self.num_layers, self.num_layers)
+
     @property
     def has_experts(self) -> bool:
         return any(isinstance(self.blocks[name], kinds.RoutedSpec) for name in self.uses)

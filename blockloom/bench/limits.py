@@ -81,7 +81,11 @@ def decode_bytes(model: Model, rows: int, context: int) -> float:
 
 
 def prefill_flops(model: Model, rows: int, length: int) -> float:
-    """A rank's even share of the operations up to the first token. Only the last token of a row needs logits."""
-    spec = model.spec
-    average = estimate(spec, (length + 1) // 2).flops_per_token
-    return rows * (length * average - (length - 1) * 2 * spec.hidden_size * spec.vocab_size) / model.shard.ranks
+    """A rank's even share of the operations up to the first token.
+
+    Only the last token of a row needs logits, and the layers of the `stateless_tail`.
+    """
+    spec, context = model.spec, (length + 1) // 2
+    tail = (branch.block for branch in spec.branches if branch.layer in spec.stateless_tail)
+    once = 2 * spec.hidden_size * spec.vocab_size + sum(block.flops(spec.hidden_size, context) for block in tail)
+    return rows * (length * estimate(spec, context).flops_per_token - (length - 1) * once) / model.shard.ranks

@@ -11,6 +11,7 @@ import inspect
 import json
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from pathlib import Path
@@ -99,11 +100,14 @@ class Predictor:
         inner = {"name", "num_layers", "blocks", "schedule", "spout", "prefix_lm"}
         outer = spec.model_dump(mode="json", exclude_defaults=True, exclude=inner)
         around = self._part(outer, None)  # the embedding, the head and the engine's own work, timed with a stub
-        parts = [(1, around), (-1, self._part(outer, _STUB))]
-        parts += [(count, self._part(outer, _standalone(spec.blocks[name]))) for name, count in spec.uses.items()]
+        stub = self._part(outer, _STUB)
+        blocks = {name: self._part(outer, _standalone(spec.blocks[name])) for name in spec.uses}
+        prefilled = Counter(branch.name for branch in spec.branches if branch.layer not in spec.stateless_tail)
         footprint = math.log(self._footprint(spec))
         times = {}
         for phase, footprints in _FOOTPRINTS.items():
+            uses = prefilled if phase == "prefill" else spec.uses
+            parts = [(1, around), (-1, stub), *((count, blocks[name]) for name, count in uses.items())]
             curve = np.sum([count * part[phase] for count, part in parts], axis=0)
             floor = around[phase] / 2  # differences of noisy timings could fall below zero
             times[phase] = float(np.interp(footprint, np.log(footprints), np.maximum(curve, floor)))

@@ -9,7 +9,7 @@ import torch
 from drafts import forced_drafts
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import KINDS, VOCABULARY, mixture, random_model, runner_of, stack, tokens
+from tiny import KINDS, VOCABULARY, mixture, random_model, runner_of, stack, tokens, wired
 
 import blockloom as bl
 from blockloom.blocks import BLOCKS, Block, register_block
@@ -94,6 +94,12 @@ def test_a_window_gets_back_what_rejected_tokens_overwrote(fields, is_replayed, 
     model = random_model(stack(AttentionSpec(num_heads=4, num_kv_heads=2, rope=True, **fields), 2))
     assert_some_rejected(assert_undone(model, prompts, 50, 50 + max(map(len, prompts))))
     assert engines(model, 1, 60)[1]._core.speculator._verifier._rollback.needs_replay == is_replayed
+
+
+@pytest.mark.parametrize("window", [3, 17])
+def test_rejected_tokens_leave_no_trace_in_shared_keys_and_values(window):
+    model = random_model(wired({"blocks.local.window": window, "blocks.local_reader.window": window}))
+    assert_some_rejected(assert_undone(model, PROMPTS[:1], 24, 40))
 
 
 @pytest.fixture

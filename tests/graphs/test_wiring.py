@@ -1,6 +1,7 @@
 """Norms by block, scales, the soft cap, blocks in parallel and shared weights, against their equations."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors import safe_open
 from tiny import VOCABULARY, noise, random_model, run_block, tokens
 
 import blockloom as bl
+from blockloom.graphs.layers import Residual
 from blockloom.graphs.layout import locate
 from blockloom.specs.review import review
 from blockloom.specs.sharding import WHOLE
@@ -201,6 +203,23 @@ def test_the_cache_holds_shared_keys_once(fields):
     cost, plain = (bl.estimate(spec, 9, 2, "float64") for spec in (model.spec, with_copied_keys(model).spec))
     assert cache.nbytes == cost.kv_cache_bytes + cost.state_bytes
     assert 2 * cost.kv_cache_bytes == plain.kv_cache_bytes
+
+
+@pytest.mark.parametrize("fields", WINDOWS)
+def test_prefill_runs_the_last_readers_on_one_token(fields, monkeypatch):
+    model = random_model(sharing_design(["attn", ["ssm", "reader"], "reader", "reader"], **fields))
+    prompts, widths, forward = [tokens(1, 11)[0].tolist(), [3, 1, 4, 1, 5]], Counter(), Residual.forward
+
+    def counted(residual, x, *arguments):
+        widths[x.shape[1] > 1] += 1
+        return forward(residual, x, *arguments)
+
+    monkeypatch.setattr(Residual, "forward", counted)
+    results = bl.Engine(model, 2, 16, "eager", prefill_chunk=64).complete(prompts, max_new_tokens=1, logprobs=0)
+    assert widths[True] == widths[False]  # half of the layers
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max().item()
+        assert result.logprobs == pytest.approx([expected], abs=1e-5)
 
 
 @pytest.mark.parametrize(

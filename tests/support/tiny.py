@@ -117,9 +117,9 @@ def count_work(engine):
     work, runner = {"prefill": 0, "steps": 0, "head": 0}, runner_of(engine)
     prefill, decode, logits = runner.prefill, runner.decode, runner.logits
 
-    def counted_prefill(slot, chunks, prefixes):
+    def counted_prefill(slot, chunks, *arguments):
         work["prefill"] += len(chunks) * max(map(len, chunks))
-        return prefill(slot, chunks, prefixes)
+        return prefill(slot, chunks, *arguments)
 
     def counted_decode(*arguments):
         work["steps"] += 1
