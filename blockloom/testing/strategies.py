@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from blockloom.specs import BLOCK_SPECS, BlockSpec, ModelSpec, load_spec
 from blockloom.specs.base import NormPlacement
 from blockloom.specs.block import COMMON_FIELDS
+from blockloom.specs.kinds import AttentionSpec
 from blockloom.specs.options import NormSpec, SpoutSpec
 from blockloom.specs.schedule import Names, Rule, resolve
 
@@ -190,6 +191,8 @@ def model_specs(
     schedule[blocks[first].slot].append({"use": first, "layers": taken or [0]})
     if draw(st.booleans()):
         schedule[blocks[first].slot].append({"use": draw(_in_parallel(first, blocks)), "layers": (taken or [0])[::2]})
+    if draw(st.sampled_from([True, True, False])):
+        _share_keys_and_values(draw, blocks, schedule.get("mixer", []), num_layers)
     data: dict[str, Any] = {
         "vocab_size": 29,
         "hidden_size": width,
@@ -214,6 +217,19 @@ def model_specs(
     data["head"] = draw(st.fixed_dictionaries(head))
     data["embedding_scale"], data["residual_scale"] = draw(st.sampled_from([(1.0, 1.0), (1.5, 0.6)]))
     return load_spec(data | fixed)
+
+
+def _share_keys_and_values(draw: st.DrawFn, blocks: dict[str, BlockSpec], rules: list[Any], num_layers: int) -> None:
+    """If a layer before the last has attention, add a block that reads its keys and values to a later layer."""
+    mixers = _placed(rules, num_layers)
+    placed = ((layer, name) for layer, names in enumerate(mixers[:-1]) for name in names)
+    if source := next(((layer, name) for layer, name in placed if isinstance(blocks[name], AttentionSpec)), None):
+        layer, name = source
+        own = {"kv_from": name, "output_gate": draw(st.booleans()), "sink_logits": draw(st.booleans())}
+        blocks["my_reader"] = blocks[name].bare().model_copy(update=own)
+        later = draw(st.integers(layer + 1, num_layers - 1))
+        others = () if name in mixers[later] else mixers[later]  # the source cannot stay beside its reader
+        rules.append({"use": [*others, "my_reader"], "layers": [later]})
 
 
 def _some_kinds(draw: st.DrawFn, slot: str, counts: list[int]) -> list[str]:

@@ -12,7 +12,7 @@ import pytest
 import ranks
 import torch
 from family_configs import CONFIGS
-from tiny import random_model
+from tiny import random_model, wired
 
 import blockloom as bl
 
@@ -29,6 +29,7 @@ def free_port():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     bl.save(random_model(ranks.EVERY_KIND), folder / "native")
+    bl.save(random_model(wired()), folder / "wired")
     bl.save(bl.load(folder / "native", quantize="int8-all"), folder / "int8")
     bl.save(bl.build(ranks.GROUPED, seed=5, dtype="float64"), folder / "grouped")
     bl.save(bl.load(folder / "grouped", quantize="int4-all"), folder / "int4")

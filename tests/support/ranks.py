@@ -16,7 +16,7 @@ from unittest import mock
 
 import pytest
 import torch
-from tiny import mixed_batch, mixture, runner_of, tokens
+from tiny import mixed_batch, mixture, runner_of, tokens, wired
 
 import blockloom as bl
 from blockloom.blocks import linear
@@ -138,6 +138,17 @@ def fresh_weights_equal_one_process(folder):
         for layout, quantize in zip(layouts(), ("int8-all", None), strict=True):
             options = {"seed": 5, "dtype": "float64", "quantize": quantize}
             assert_same_outputs(bl.build(spec, **options, **layout), bl.build(spec, **options))
+
+
+@check
+def wired_layers_equal_one_process(folder):
+    whole, part = (bl.load(folder / "wired", tensor_parallel=ranks) for ranks in (1, 2))
+    assert_same_outputs(part, whole)
+    assert torch.equal(*(engine.generate(tokens(3, 5), 6, temperature=0) for engine in engines(part, whole)))
+    assert part.layers[0].ffn.block is part.layers[2].ffn.block
+    options = {"seed": 5, "dtype": "float64", "quantize": "int8-all"}
+    spec = wired({"init_std": 0.3})
+    assert_same_outputs(bl.build(spec, **options, tensor_parallel=2), bl.build(spec, **options))
 
 
 @check
