@@ -36,7 +36,7 @@ def fit_int4(values: Tensor, x: Tensor, original_x: Tensor) -> tuple[Tensor, Ten
 
 
 def _round_columns(columns: Tensor, steps: Tensor, spread: Tensor) -> Tensor:
-    """Round `columns` [K, N] to multiples of `steps`, in place. Row i of `spread` says who takes up column i's error."""
+    """Round `columns` [K, N] to multiples of `steps`, in place. `spread` passes each error to later columns."""
     spread = spread / spread.diagonal().unsqueeze(-1)
     for start in range(0, len(columns), _BLOCK):
         end = min(start + _BLOCK, len(columns))
