@@ -3,25 +3,47 @@
 import ctypes
 import math
 import mmap
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2**21
+_SMALLEST, _SLAB = 2**15, 2**26  # bytes
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory for weights, all of which each decode step reads. It starts at the start of a huge page."""
+    """Memory for weights, all of which each decode step reads. Small matrices share their huge pages."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE or not _HAS_HUGE_PAGES:
+    if device.type != "cpu" or size < _SMALLEST or not _HAS_HUGE_PAGES:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    weight = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=start).view(tuple(shape)).detach()
-    return with_huge_pages(weight)
+    memory = _slabs.take(size) if size <= _SLAB // 4 else _Slabs(size).take(size)
+    return torch.frombuffer(memory, dtype=dtype).view(tuple(shape)).detach()
+
+
+class _Slabs(threading.local):
+    """Hands out consecutive pieces of a mapping, and starts another when that is full. A piece is never used again."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.start, self.end = capacity, 0, 0
+
+    def take(self, size: int) -> memoryview:
+        if self.start + size > self.end:
+            self.slab = mmap.mmap(-1, self.capacity + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            self.start = -with_huge_pages(torch.frombuffer(self.slab, dtype=torch.uint8)).data_ptr() % _HUGE_PAGE
+            self.end = self.start + self.capacity
+        piece, pages = memoryview(self.slab)[self.start : self.start + size], -(-size // mmap.PAGESIZE)
+        release = partial(self.slab.madvise, mmap.MADV_DONTNEED, self.start, pages * mmap.PAGESIZE)
+        weakref.finalize(piece, release).atexit = False
+        self.start += pages * mmap.PAGESIZE
+        return piece
+
+
+_slabs = _Slabs(_SLAB)
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
