@@ -10,7 +10,23 @@ from numba import types
 from numba.core import cgutils
 
 from . import integers
-from .simd import F32, FLOATS, I64, INT, PAIR, lane_sums, multiply_add, prefetch, primitive, read, vector, write
+from .simd import (
+    BFLOAT16,
+    F32,
+    FLOATS,
+    I64,
+    INT,
+    PAIR,
+    WORDS,
+    lane_sums,
+    multiply_add,
+    prefetch,
+    primitive,
+    read,
+    shuffle,
+    vector,
+    write,
+)
 from .target import FLOAT_CHUNK, INTEGER_CHUNK, LANES, ROWS
 
 _Emit = Callable[[int, ir.Value | None], None]
@@ -67,6 +83,23 @@ def _read_vector(
     return read(builder, chunk, element, start, None if count is None else builder.sub(count, start))
 
 
+def _is_deinterleaved(element: types.Type, count: ir.Value | None) -> bool:
+    """Whether every two vectors of a chunk hold the even values and then the odd. So bfloat16 widens in one step."""
+    return element == BFLOAT16 and count is None
+
+
+def _read_weights(
+    builder: ir.IRBuilder, chunk: ir.Value, element: types.Type, number: int, count: ir.Value | None
+) -> ir.Value:
+    if not _is_deinterleaved(element, count):
+        return _read_vector(builder, chunk, element, number, count)
+    address = builder.bitcast(builder.gep(chunk, [I64(number // 2 * 2 * LANES)]), WORDS.as_pointer())
+    words = builder.load(address, align=1)
+    return builder.bitcast(
+        builder.and_(words, WORDS(-0x10000)) if number % 2 else builder.shl(words, WORDS(16)), FLOATS
+    )
+
+
 @primitive(types.none, None, None, INT, None)
 def prepare_chunk(builder: ir.IRBuilder, w: ir.Value, x: ir.Value, left: ir.Value, chunk: ir.Value) -> None:
     """Write a chunk of input from `x`, of which `left` values remain."""
@@ -76,8 +109,12 @@ def prepare_chunk(builder: ir.IRBuilder, w: ir.Value, x: ir.Value, left: ir.Valu
         if sizes.is_integer:
             integers.quantize_chunk(builder, sizes.per_element == 2, x, vectors, count, chunk)
             return
-        for number in range(vectors):
-            write(builder, chunk, I64(number * LANES), _read_vector(builder, x, types.float32, number, count))
+        values = [_read_vector(builder, x, types.float32, number, count) for number in range(vectors)]
+        if _is_deinterleaved(w.kind.dtype, count):
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [shuffle(builder, *pair, range(first, 2 * LANES, 2)) for pair in pairs for first in (0, 1)]
+        for number, value in enumerate(values):
+            write(builder, chunk, I64(number * LANES), value)
 
     with builder.if_else(builder.icmp_signed(">=", left, I64(sizes.depth)), likely=True) as (is_whole, is_last):
         with is_whole:
@@ -187,7 +224,7 @@ class _Tile:
             self._add_integers(rows, scales, inputs, vectors, count)
             return
         for number in range(vectors):
-            weights = [_read_vector(builder, row, self.element, number, count) for row in rows]
+            weights = [_read_weights(builder, row, self.element, number, count) for row in rows]
             for pair in range(self.pairs):
                 values = read(builder, inputs, types.float32, I64(pair * sizes.words + number * LANES))
                 for row, weight in enumerate(weights):
