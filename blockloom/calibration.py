@@ -18,7 +18,7 @@ from .blocks import Context, Linear, State
 from .blocks.contract import Record
 from .blocks.gptq import fit_int4
 from .blocks.weight_formats import INT4, WeightFormat
-from .common.arguments import require_count
+from .common.arguments import Length, as_length, require_count
 from .common.errors import InputError
 from .common.progress import Progress, silent
 from .compile.quantize import Quantize, inference_copy, round_to_nearest, targets
@@ -40,7 +40,7 @@ def quantize(
     quantize: Quantize = "int4",
     calibration: Data | Corpus | None = None,
     *,
-    calibration_tokens: int = CALIBRATION_TOKENS,
+    calibration_tokens: Length = CALIBRATION_TOKENS,
     text_field: str | None = None,
     tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
     seed: int = 0,
@@ -54,7 +54,7 @@ def quantize(
         raise InputError(f"quantize takes a model, not a {type(model).__name__}: use `load` first")
     if calibration is None:
         return inference_copy(model, quantize)
-    require_count("calibration_tokens", calibration_tokens, minimum=2)
+    calibration_tokens = as_length("calibration_tokens", calibration_tokens, minimum=2)
     require_count("seed", seed, minimum=0)
     if model.is_divided:
         raise InputError("calibration needs the whole model on one device")

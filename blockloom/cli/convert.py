@@ -27,7 +27,7 @@ def convert(
     calibration: Annotated[
         list[str] | None, Option(metavar="DATA", help="Text, as for training, that makes int4 better. Repeatable.")
     ] = None,
-    calibration_tokens: Annotated[int, Option(min=2, help="Tokens of it to use.")] = 16_384,
+    calibration_tokens: Annotated[int, Option(parser=options.length, min=2, help="Tokens of it to use.")] = 16_384,
     text_field: Annotated[str | None, Option(help="The field of each row that holds its text or messages.")] = None,
     revision: options.Revision = None,
     sets: options.Sets = None,
