@@ -29,10 +29,9 @@ class GatedDelta(Convolved):
 
     def __init__(self, spec: GatedDeltaSpec, width: int, eps: float) -> None:
         super().__init__(spec, width, eps)
-        key_channels, values_per_key_head = spec.key_heads * spec.head_dim, spec.channels // spec.key_heads
+        values_per_key_head = spec.channels // spec.key_heads
         self.in_proj_sizes = (spec.conv_channels + spec.channels, 2 * spec.num_heads)
         self.key_head_sizes = (spec.head_dim, spec.head_dim, values_per_key_head, values_per_key_head)
-        self.conv_sizes = (key_channels, key_channels, spec.channels)
         self.in_proj = Linear(width, sum(self.in_proj_sizes))
         self.add_convolution(spec.conv_channels, bias=False)
         self.dt_bias, self.A_log = (nn.Parameter(torch.empty(spec.num_heads)) for _ in range(2))
@@ -52,8 +51,8 @@ class GatedDelta(Convolved):
         q, k, v, gate = vectors.unflatten(-1, by_key_head).split(self.key_head_sizes, dim=-1)  # [B, T, G, ...]
         beta, dt = upcast(scalars).unflatten(-1, by_key_head).chunk(2, dim=-1)  # [B, T, G, H / G]
 
-        qkv = torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], dim=-1)
-        q, k, v = self.convolve(qkv, state, context, spec.activation).split(self.conv_sizes, dim=-1)
+        window, activation = state["conv"], ops.ACTIVATIONS[spec.activation]
+        q, k, v = ops.causal_conv_of_pieces((q, k, v), self.conv_weight, None, window, context.counts, activation)
         q = l2_norm(q.unflatten(-1, by_key_head), scale=spec.head_dim**-0.5)  # [B, T, G, N]
         k = l2_norm(k.unflatten(-1, by_key_head))
         v = v.unflatten(-1, by_value_head)  # [B, T, H, P]

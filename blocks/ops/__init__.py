@@ -2,7 +2,7 @@
 
 from .attention import attention, store_entries, store_tokens
 from .attention_reference import Softmax, Visible, apply_weights, attention_weights
-from .conv import causal_conv
+from .conv import causal_conv, causal_conv_of_pieces
 from .cross_entropy import IGNORED, cross_entropy
 from .dispatch import activation_dtype, reference_ops, upcast
 from .gate import gated
@@ -27,6 +27,7 @@ __all__ = [
     "attention",
     "attention_weights",
     "causal_conv",
+    "causal_conv_of_pieces",
     "cross_entropy",
     "expand_latents",
     "expert_linear",

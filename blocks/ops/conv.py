@@ -1,10 +1,10 @@
 """The causal depthwise convolution, and the activation after it.
 
-The reference is a few shifted products. Under a compiler on a CPU it is also the fast version, since they fuse into one
-loop. On a GPU they would take four launches.
+The reference is a few shifted products of the window and the input, joined. The kernels save that copy.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,13 +31,11 @@ def causal_conv(
     if _suits_gpu(x, weight, bias, window, counts):
         y = gpu.causal_conv(x, weight, bias, window, counts, with_silu)
         return y if activation is None or with_silu else activation(y)
-    if _suits_cpu(x, weight, bias, window, counts):
+    if _infers_on_cpu([x], weight, bias, window, counts):
+        return _infer_on_cpu([x.unsqueeze(2)], weight, bias, window, counts, activation)[0]
+    if _trains_on_cpu(x, weight, bias, window, counts):
         offset = x.new_zeros(x.shape[-1]) if bias is None else bias.float()
-        weight = weight.float()
-        if trains_on_cpu(x, weight, offset):
-            y, next_window = _train_on_cpu(x, weight, offset, window.clone(), counts, with_silu)
-        else:
-            y, next_window = cpu.causal_conv(x, weight, offset, window, counts, with_silu)
+        y, next_window = _train_on_cpu(x, weight.float(), offset, window.clone(), counts, with_silu)
         window.copy_(next_window)
         return y if activation is None or with_silu else activation(y)
     joined = torch.cat([window, x.to(window.dtype)], dim=1)
@@ -47,25 +45,69 @@ def causal_conv(
     return y if activation is None else activation(y)
 
 
-def _suits_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor) -> bool:
-    """The kernels take float32 inputs of exactly the documented shapes, and give no gradient for the window."""
-    if torch.compiler.is_compiling() or window.dtype != torch.float32 or window.requires_grad or not x.numel():
+def causal_conv_of_pieces(
+    pieces: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Tensor,
+    counts: Tensor,
+    activation: Activation | None = None,
+) -> Sequence[Tensor]:
+    """`causal_conv` of channels that lie in several pieces [B, T, G, N]. It gives a result [B, T, G * N] for each.
+
+    The CPU kernel reads the pieces where they are, which saves joining them.
+    """
+    if _infers_on_cpu(pieces, weight, bias, window, counts):
+        return _infer_on_cpu(pieces, weight, bias, window, counts, activation)
+    flat = [x.flatten(2) for x in pieces]
+    y = causal_conv(torch.cat(flat, dim=-1), weight, bias, window, counts, activation)
+    return y.split([x.shape[-1] for x in flat], dim=-1)
+
+
+def _infer_on_cpu(
+    pieces: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Tensor,
+    counts: Tensor,
+    activation: Activation | None,
+) -> list[Tensor]:
+    with_silu = activation is F.silu
+    *outputs, next_window = cpu.convolve(pieces, weight, bias, window, counts, with_silu)
+    window.copy_(next_window)
+    return outputs if activation is None or with_silu else [activation(y) for y in outputs]
+
+
+def _infers_on_cpu(
+    pieces: Sequence[Tensor], weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor
+) -> bool:
+    parameters = [weight] if bias is None else [weight, bias]
+    fits = all(x.numel() > 0 and fits_cpu_kernels(x, window, *parameters) for x in pieces)
+    return fits and window.dtype == torch.float32 and _shapes_agree(pieces, weight, bias, window, counts)
+
+
+def _trains_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor) -> bool:
+    """The backward kernel gives no gradient for the window."""
+    if torch.compiler.is_compiling() or window.requires_grad or not x.numel():
         return False
     parameters = [weight] if bias is None else [weight, bias]
-    fits = fits_cpu_kernels(x, window, *parameters) or trains_on_cpu(x, window, stored=parameters)
-    return fits and _shapes_agree(x, weight, bias, window, counts)
+    return trains_on_cpu(x, window, stored=parameters) and _shapes_agree([x], weight, bias, window, counts)
 
 
 def _suits_gpu(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor) -> bool:
     """A convolution of one tap has no window, and needs no kernel."""
     fits = fits_gpu_kernels(x, window, weight, *([] if bias is None else [bias]))
-    return fits and len(weight) > 1 and window.is_contiguous() and _shapes_agree(x, weight, bias, window, counts)
+    return fits and len(weight) > 1 and window.is_contiguous() and _shapes_agree([x], weight, bias, window, counts)
 
 
-def _shapes_agree(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor) -> bool:
-    rows, _, width = x.shape
+def _shapes_agree(
+    pieces: Sequence[Tensor], weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor
+) -> bool:
+    """The kernels take exactly the documented shapes."""
+    rows, width = pieces[0].shape[0], sum(math.prod(x.shape[2:]) for x in pieces)
     return (
-        weight.shape[1:] == (width,)
+        all(x.shape[:2] == pieces[0].shape[:2] for x in pieces)
+        and weight.shape[1:] == (width,)
         and (bias is None or bias.shape == (width,))
         and window.shape == (rows, len(weight) - 1, width)
         and counts.shape == (rows,)
@@ -80,6 +122,10 @@ def _convolve(joined: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def _forward(x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(cpu.convolve([x.unsqueeze(2)], *others))
+
+
 def _backward(needed: list[bool], d_y: Tensor, *saved: Any) -> tuple[Tensor, ...]:
     x, weight, bias, window, _, with_silu, _ = saved
     return tuple(cpu.causal_conv_backward(x, weight, bias, window, d_y, with_silu))
@@ -89,4 +135,4 @@ def _keeping_window(x: Tensor, weight: Tensor, bias: Tensor, window: Tensor, cou
     return causal_conv(x, weight, bias, window.clone(), counts, F.silu if with_silu else None)
 
 
-_train_on_cpu = differentiable(lambda *inputs: tuple(cpu.causal_conv(*inputs)), _backward, _keeping_window)
+_train_on_cpu = differentiable(_forward, _backward, _keeping_window)

@@ -110,6 +110,27 @@ def test_convolution_gradients_equal_the_reference(counts, taps, channels, activ
     assert torch.equal(windows[0].float(), windows[1])
 
 
+@settings(max_examples=20)
+@given(
+    counts=st.lists(st.integers(0, 40), min_size=1, max_size=3).filter(any),
+    taps=st.integers(1, 5),
+    groups=st.integers(1, 3),
+    sizes=st.lists(st.integers(1, 40) | st.just(531), min_size=1, max_size=3),
+    has_bias=st.booleans(),
+    activation=st.sampled_from([F.silu, None, torch.tanh]),
+)
+def test_a_convolution_of_pieces_equals_the_reference(counts, taps, groups, sizes, has_bias, activation):
+    rows, length, channels = len(counts), max(counts), groups * sum(sizes)
+    *pieces, _ = noise(rows, length, groups, sum(sizes) + 3).split([*sizes, 3], dim=-1)
+    weights = noise(taps, channels).bfloat16(), noise(channels).bfloat16() if has_bias else None
+    window, expected_window = noise(rows, taps - 1, channels).expand(2, -1, -1, -1).clone()
+    actual = ops.causal_conv_of_pieces(pieces, *weights, window, torch.tensor(counts), activation)
+    with ops.reference_ops():
+        expected = ops.causal_conv_of_pieces(pieces, *weights, expected_window, torch.tensor(counts), activation)
+    torch.testing.assert_close(list(actual), list(expected))
+    assert torch.equal(window, expected_window)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not target.X86, reason="needs an x86 processor")
 def test_the_other_vector_width(tmp_path):
@@ -133,7 +154,7 @@ def test_the_training_ops_keep_their_promises_to_the_compiler():
     for op, arguments in (
         (linear_attention_op.training_linear_attention, (*inputs, state, counts, True)),
         (linear_attention_op.linear_attention_backward, (*inputs, counts, checkpoints, d_y, True)),
-        (conv_op.causal_conv, (*conv_inputs, torch.tensor([5, 2]), True)),
+        (conv_op.causal_conv, ([noise(10, 2, 2), noise(10, 1, 3)], *conv_inputs[1:], torch.tensor([5, 2]), True)),
         (conv_op.causal_conv_backward, (*conv_inputs, noise(2, 5, 7), True)),
     ):
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
