@@ -7,6 +7,7 @@ import torch
 from hub import load_or_skip
 
 import blockloom as bl
+from blockloom.blocks.ops import reference_ops
 from blockloom.blocks.weight_formats import INT4
 from blockloom.graphs.checkpoints.gguf import write_gguf
 from blockloom.graphs.modules import linear_layers
@@ -105,7 +106,8 @@ def test_llama_cpp_runs_our_int4(name, tmp_path):
     bl.save(model, tmp_path / "model.gguf", format="gguf")
     theirs = peer(tmp_path / "model.gguf", logits_all=True)
     theirs.eval(ids)
-    ours = model(torch.tensor([ids])).logits[0]
+    with reference_ops():
+        ours = model(torch.tensor([ids])).logits[0]
     errors = (torch.from_numpy(theirs.scores[: len(ids)]) - ours).norm(dim=-1) / ours.norm(dim=-1)
     assert errors.median() < 0.05  # llama.cpp rounds activations to 8 bits, and may then choose other experts
 
