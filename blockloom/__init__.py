@@ -6,6 +6,8 @@ Each name is imported when it is first used, so that specs and estimates never w
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .common.imports import paused_gc
+
 if TYPE_CHECKING:
     from .adapters.transformers import to_transformers as to_transformers
     from .bench import benchmark as benchmark
@@ -73,7 +75,8 @@ __all__ = sorted(name for names in _HOMES.values() for name in names)
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(home, __name__), name)
+            with paused_gc():
+                return getattr(import_module(home, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,5 +1,7 @@
 """The command line. Results go to stdout and progress to stderr; only commands that run a model import torch."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -40,6 +42,7 @@ for command in (inspect, spec, validate, schema, *_RUNNING, convert, export, *_M
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    atexit.register(gc.freeze)  # or Python would spend a third of a second freeing torch's objects as it ends
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character loses no result
     try:

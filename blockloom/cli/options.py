@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from blockloom.common.errors import InputError
+from blockloom.common.imports import paused_gc
 from blockloom.common.quantities import parse_length
 from blockloom.specs.loading import parse_yaml
 from blockloom.specs.sharding.precision import BASE, RECIPES, Quantize
@@ -141,10 +142,11 @@ def _words(texts: list[str]) -> list[str]:
 
 def set_up(backend: str | None, device: str, threads: int | None, default: str = "inductor") -> str:
     """Apply the thread count, and return the backend: eager, with a hint, where the default cannot run."""
-    import torch
+    with paused_gc():
+        import torch
 
-    from blockloom.compile.regions import NO_COMPILER, check_backend, has_compiler
-    from blockloom.graphs.devices import fit_threads_to_cpu_quota, resolve_device
+        from blockloom.compile.regions import NO_COMPILER, check_backend, has_compiler
+        from blockloom.graphs.devices import fit_threads_to_cpu_quota, resolve_device
 
     place = resolve_device(device)
     if place.type == "meta":

@@ -12,6 +12,7 @@ from typing import Any, cast
 from blockloom.common.consistent import read_consistently
 from blockloom.common.errors import CheckpointError, InputError
 from blockloom.common.hub import Source, fetch, is_hub_id, read_json
+from blockloom.common.imports import paused_gc
 from blockloom.common.reading import is_lfs_pointer
 from blockloom.specs.families import OWN_MODEL_TYPE
 from blockloom.specs.loading import CONFIG
@@ -66,7 +67,8 @@ def _load(source: Source, revision: str | None, options: dict[str, Any]) -> Toke
     if _is_gptsan(folder):
         return GPTSanTokenizer(folder, **options)
     try:
-        tokenizer = _from_transformers(folder, options)
+        with paused_gc():  # it imports much of transformers
+            tokenizer = _from_transformers(folder, options)
         is_empty = _has_only_added_tokens(tokenizer)
     except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
         raise CheckpointError(f"{source}: cannot load the tokenizer ({_cause(folder, error)})") from error
