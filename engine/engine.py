@@ -73,7 +73,6 @@ class Engine:
         self.max_batch_size, self.prefill_chunk = int(max_batch_size), prefill_chunk
         self.max_length = min(max_length, model.spec.learned_positions or max_length)
         self.backend, self._tokenizer = backend, tokenizer
-        self._loaded_tokenizer: tuple[object, Tokenizer] | None = None  # `model.tokenizer_source`, and what it gave
         sizes = self.max_batch_size, self.max_length, self.prefill_chunk
         with inference_modes():
             self._core = Core(model, quantize, *sizes, prefix_cache_bytes, Compiler(backend, progress), speculate)
@@ -88,12 +87,11 @@ class Engine:
     @property
     def tokenizer(self) -> Tokenizer:
         """The one given to the engine, or else the model's."""
-        if self._tokenizer is not None:
-            return self._tokenizer
-        model, loaded = self._core.source, self._loaded_tokenizer
-        if loaded is None or loaded[0] is not model.tokenizer_source:  # training may have given it another
-            loaded = self._loaded_tokenizer = model.tokenizer_source, model.own_tokenizer()
-        return loaded[1]
+        return self._core.source.own_tokenizer() if self._tokenizer is None else self._tokenizer
+
+    @property
+    def _quick_tokenizer(self) -> Tokenizer:
+        return self._core.source.quick_tokenizer() if self._tokenizer is None else self._tokenizer
 
     @property
     def cache_bytes(self) -> int:
@@ -149,7 +147,7 @@ class Engine:
         request = self.new_request(input_ids, max_new_tokens, options, None)
         self._driver.finish(request.generations)
         if request.given_ids is None:
-            texts = [whole_text(generation, self.tokenizer) for generation in request.generations]
+            texts = [whole_text(generation, self._quick_tokenizer) for generation in request.generations]
             return texts[0] if prompting.is_one_text(input_ids) else texts
         replies = [generation.new_tokens for generation in request.generations]
         width = max(map(len, replies))
@@ -205,7 +203,7 @@ class Engine:
             yield torch.from_numpy(row).to(device)
 
     def _stream_texts(self, request: Request) -> Iterator[list[str]]:
-        texts = [ReplyText(generation, self.tokenizer) for generation in request.generations]
+        texts = [ReplyText(generation, self._quick_tokenizer) for generation in request.generations]
         for tokens in self._driver.stream(request.generations):
             yield [text.push(token) for text, token in zip(texts, tokens, strict=True)]
         yield [text.flush() for text in texts]
@@ -221,7 +219,7 @@ class Engine:
         tokenizer = None  # loading one takes seconds, and ids need it only for its end token, stop strings or a schema
         has_stop_strings = options.get("stop_strings") is not None or self._core.source.generation.stop_strings
         if prompting.is_text(prompts):
-            tokenizer = self.tokenizer
+            tokenizer = self._quick_tokenizer
         elif has_stop_strings or options.get("json_schema") is not None or not options.get("ignore_eos"):
             tokenizer = self._tokenizer_if_any()
         branches = self._core.saves_checkpoints
@@ -239,7 +237,7 @@ class Engine:
     def _tokenizer_if_any(self) -> Tokenizer | None:
         if self._tokenizer is not None or self._core.source.has_tokenizer:
             with suppress(CheckpointError):  # a damaged tokenizer is no reason to refuse token ids
-                return self.tokenizer
+                return self._quick_tokenizer
         return None
 
     # Reading texts.
@@ -266,7 +264,7 @@ class Engine:
             raise InputError(f"a stride of {stride} would skip tokens: max_length is {self.max_length}")
         if unknown := options.keys() - TemplateOptions.__annotations__.keys():
             raise InputError(f"{min(unknown)}: unknown option of score")
-        reader = TextReader(lambda: self.tokenizer, self.model.spec.vocab_size, template_options(options))
+        reader = TextReader(lambda: self._quick_tokenizer, self.model.spec.vocab_size, template_options(options))
         scorer = Scorer(reader.read(texts, contexts, attention_mask), self._head, self._head_tokens)
         return scorer.run(self._driver, self.max_length, stride)
 
@@ -336,17 +334,17 @@ class Engine:
 
     def fill_masks(self, text: str, spout: Vectors | None = None) -> str:
         """`text` with the likeliest token in place of each `<|inputmask|>`, judged from both sides."""
-        mask = getattr(self.tokenizer, "mask_token_id", None)
+        mask = getattr(self._quick_tokenizer, "mask_token_id", None)
         if not self.model.spec.prefix_lm or mask is None:
             raise InputError("filling masks needs a spec with `prefix_lm: true` and a tokenizer with a mask token")
-        encoded = prompting.encode(self.tokenizer, "", text, {})
+        encoded = prompting.encode(self._quick_tokenizer, "", text, {})
         if mask not in encoded.ids:
-            raise InputError(f"the text holds no {self.tokenizer.convert_ids_to_tokens(mask)} to fill")
+            raise InputError(f"the text holds no {self._quick_tokenizer.convert_ids_to_tokens(mask)} to fill")
         types = [encoded.token_types or []]
         guesses = self.logits([encoded.ids], token_type_ids=types, spout=spout)[0].argmax(-1).tolist()
         # As everywhere, a position's logits are for the token after it.
         filled = [guesses[index - 1] if token == mask else token for index, token in enumerate(encoded.ids)]
-        return self.tokenizer.decode(filled, skip_special_tokens=True)
+        return self._quick_tokenizer.decode(filled, skip_special_tokens=True)
 
     @property
     def _head_tokens(self) -> int:

@@ -46,6 +46,10 @@ class Metadata:
             raise InputError("the model has no tokenizer of its own: name one, or give token ids in place of text")
         return self.tokenizer_source.load()
 
+    def quick_tokenizer(self) -> Tokenizer:
+        """`own_tokenizer` for one request of the engine, without importing transformers where that can be avoided."""
+        return self.own_tokenizer() if self.tokenizer_source is None else self.tokenizer_source.load_quickly()
+
     def set_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Make `tokenizer` the model's own, for the engine and for `save`. Its end token joins those in `generation`.
 

@@ -14,6 +14,7 @@ from blockloom.common.hub import PREVIOUS, fetch
 from blockloom.specs.loading import CONFIG
 
 from .tokenizers import TOKENIZER_FILES, Tokenizer, has_tokenizer, load_tokenizer
+from .tokenizers.cached import cached_tokenizer
 from .tokenizers.files import matching
 from .tokenizers.loading import copy_tokenizer
 
@@ -24,6 +25,9 @@ class OwnTokenizer(Protocol):
         """Where it came from, if from a folder."""
 
     def load(self) -> Tokenizer: ...
+
+    def load_quickly(self) -> Tokenizer:
+        """One that encodes and decodes as the one from `load` does at present. It is not for editing or keeping."""
 
     def write(self, target: Path) -> None:
         """Write its files to an existing folder."""
@@ -45,6 +49,9 @@ class TokenizerObject(_Shared):
     def load(self) -> Tokenizer:
         return self.tokenizer
 
+    def load_quickly(self) -> Tokenizer:
+        return self.tokenizer
+
     def write(self, target: Path) -> None:
         self.tokenizer.save_pretrained(str(target))
 
@@ -58,6 +65,7 @@ class TokenizerFiles(_Shared):
         if os.path.isdir(os.path.expanduser(self.folder)):
             self.files = read_consistently(self.folder, self._read)
         self._loaded: Tokenizer | None = None
+        self._cached: Tokenizer | None = None
         self._unedited_checksums: dict[str, bytes] | None = None
 
     def load(self) -> Tokenizer:
@@ -65,6 +73,13 @@ class TokenizerFiles(_Shared):
         if self._loaded is None:
             self._loaded = self._load_afresh()
         return self._loaded
+
+    def load_quickly(self) -> Tokenizer:
+        if self._loaded is not None or not self.files:  # once `load` has given it out, it may have been edited
+            return self.load()
+        if self._cached is None:
+            self._cached = cached_tokenizer(self.files, self.load)
+        return self._cached
 
     def is_edited(self) -> bool:
         """Whether the object that `load` gave now saves other files than a fresh one does."""

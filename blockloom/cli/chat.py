@@ -49,13 +49,13 @@ def chat(
     """Talk to a model, through its chat template."""
     load_spec(source, revision=revision)  # a bad source fails here, before torch is imported
     where = options.placement(device, 1, 1, device_map, max_memory)
-    backend = options.set_up(backend, device, threads)
+    backend = options.set_up(backend, device, threads, default="auto")
 
     from blockloom.engine import Engine, GenerateOptions
 
     model = load_model(source, sets, dtype, quantize, revision, **where)
     drop_unimplemented(model, plain_decoding)
-    reader = tokenizer_for(model, tokenizer)
+    reader = model.quick_tokenizer() if model.has_tokenizer and not tokenizer else tokenizer_for(model, tokenizer)
     engine = Engine(model, 1, max_length, backend, tokenizer=reader, speculate=speculate, progress=note)
     settings = GenerateOptions(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed

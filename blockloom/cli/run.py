@@ -83,7 +83,7 @@ def generate(
     model = load_model(source, sets, dtype, quantize, revision, **where)
     drop_unimplemented(model, plain_decoding)
     text = broadcast_text(text or "", model.device) if piped else text
-    reader = load_tokenizer(tokenizer) if tokenizer else None if text is None else model.own_tokenizer()
+    reader = load_tokenizer(tokenizer) if tokenizer else None if text is None else model.quick_tokenizer()
     if text is None or reader is None:
         tokens = options.integers("--ids", [ids]) if ids is not None else [model.generation.bos_token_id or 0]
     else:
@@ -114,7 +114,7 @@ def generate(
             pieces = (f" {int(token)}" for token in engine.stream([tokens], max_new_tokens, **settings))
         else:
             pieces = engine.stream(text, max_new_tokens, **settings)
-        pieces = itertools.chain(list(itertools.islice(pieces, 2)), pieces)  # by the second, all is compiled
+        pieces = itertools.chain(list(itertools.islice(pieces, 2)), pieces)  # any wait at the start ends by the second
 
     if not is_first_rank():
         list(pieces)  # it takes every step with the others

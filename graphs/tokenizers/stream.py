@@ -30,7 +30,7 @@ class TextStream:
             if isinstance(tokenizer, GPTSanTokenizer)
             else _WindowDecoder(tokenizer, as_ids(context))
         )
-        self._spaces = SpaceCleaner() if not keep_spaces and _cleans_spaces(tokenizer) else None
+        self._spaces = SpaceCleaner() if not keep_spaces and cleans_spaces(tokenizer) else None
 
     def push(self, token_id: int) -> str:
         """The text that `token_id` completes."""
@@ -46,7 +46,7 @@ class TextStream:
         return self._spaces.feed(text, final=True) if self._spaces else text
 
 
-def _cleans_spaces(tokenizer: Tokenizer) -> bool:
+def cleans_spaces(tokenizer: Tokenizer) -> bool:
     if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
         return False
     if isinstance(tokenizer, GPTSanTokenizer):
