@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .cpu.deferral import leave_if_deferred
 from .memory import with_huge_pages
 
 Op = Callable[..., Any]
@@ -28,6 +29,7 @@ class OpFamily:
                     with_huge_pages(first)
                     with torch.cuda.device_of(first):  # Triton launches on the current device
                         run(out, *arguments)
+                    leave_if_deferred()
                 return out
 
             name = run.__name__

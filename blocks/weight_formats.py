@@ -99,6 +99,13 @@ class Int4(WeightFormat):
         numbers = torch.cat([groups - 16 * high, high], dim=-1) - 8
         return (numbers.float() * scale.float().unsqueeze(-1)).flatten(-2)
 
+    def dequantize_into(self, out: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        """The same, into float32 `out`. Without a compiler, this is several times quicker."""
+        groups = weight.unflatten(-1, (-1, self.GROUP // 2))
+        numbers = torch.cat([groups & 15, groups >> 4], dim=-1).view(torch.int8).sub_(8)
+        out.view(numbers.shape).copy_(numbers).mul_(scale.float().unsqueeze(-1))
+        return out
+
 
 INT8, INT4 = Int8(), Int4()
 FORMATS: dict[str, WeightFormat] = {format.name: format for format in (INT8, INT4)}

@@ -13,6 +13,8 @@ import platformdirs
 
 from .files import write_file
 
+_TEMPORARY = "blockloom-"
+
 
 def cache_folder(name: str) -> Path:
     """A folder under `BLOCKLOOM_CACHE_DIR` or the user's cache. If that is read-only, a temporary one."""
@@ -23,6 +25,11 @@ def cache_folder(name: str) -> Path:
         return folder if os.access(folder, os.W_OK) else _temporary(name)
     except OSError:
         return _temporary(name)
+
+
+def is_temporary(folder: Path) -> bool:
+    """Whether this result of `cache_folder` ends with the process."""
+    return folder.name.startswith(_TEMPORARY)
 
 
 def write_entry(folder: Path, name: str, content: bytes, suffix: str = "") -> Path:
@@ -49,7 +56,7 @@ def _checksum(content: bytes) -> str:
 
 @cache
 def _temporary(name: str) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="blockloom-"))
+    folder = Path(tempfile.mkdtemp(prefix=_TEMPORARY))
     atexit.register(_remove, folder, os.getpid())
     return folder
 

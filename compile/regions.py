@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from blockloom.blocks import torch_internals
+from blockloom.blocks.cpu.deferral import deferring_kernels
 from blockloom.blocks.gpu.runtime import missing_requirement
 from blockloom.blocks.torch_internals import InductorCall, Trace
 from blockloom.blocks.torch_internals import has_compiler as has_compiler
@@ -77,6 +78,7 @@ class Compiler:
         self.seconds = 0.0  # spent compiling graphs, or loading them
         self.profiler: Profiler | None = None
         self.payback: Payback | None = None  # decides when to compile; None compiles everything at once
+        self.defers_kernels = False  # whether uncompiled code may do without kernels that are not compiled yet
         self.has_given_up = False  # compiling has failed, and the backend allows going on without it
         self.uncompiled_calls = 0
         self.ran_compiled = False  # whether the latest call did
@@ -86,6 +88,7 @@ class Compiler:
         is_on_one_cpu = model.shard.ranks == 1 and all(place.type == "cpu" for place in model.device_map.values())
         backend = self.backend if is_on_one_cpu else at_full_speed(self.backend)
         self.payback = (self.payback or Payback()) if backend == "auto" else None
+        self.defers_kernels = backend == "auto"
         return backend
 
     @property
@@ -117,7 +120,8 @@ class Region:
         if result is not None:
             return result
         compiler.uncompiled_calls += 1
-        return self.function(*arguments)
+        with deferring_kernels(compiler.defers_kernels):
+            return self.function(*arguments)
 
     def _run_compiled(self, rows: int, tokens: int, varying: Varying, arguments: tuple[object, ...]) -> Result | None:
         """None if no graph is stored, and it is too early to compile one."""

@@ -81,6 +81,8 @@ class Core:
         self._interrupted = True  # and so it stays, if anything below raises
         batch = self.scheduler.schedule()
         if batch is not None:
+            if self._is_quantized and not all(isinstance(sequence, Generation) for sequence in batch.sequences):
+                self.compiler.defers_kernels = False  # only kernels round the activations, which a score must show
             try:
                 if isinstance(batch, Prefill):
                     self._prefill(batch)
@@ -242,8 +244,10 @@ class Core:
                 self.speculator,
             )  # so that the old cache and the new one don't exist together
         self.model = inference_copy(model, self.quantize)
+        self._is_quantized = not all(weight.is_floating_point() for weight in self.model.parameters())
         runner = _runner_class(self.compiler.backend)(self.model, self.slots, self.max_length, self.compiler)
-        prefixes = PrefixCache(runner.cache, self._prefix_budget(runner), Checksum(self.model).is_unchanged)
+        checksum = Checksum(self.model, self.compiler)
+        prefixes = PrefixCache(runner.cache, self._prefix_budget(runner), checksum.is_unchanged)
         self.speculator = (
             Speculator(runner) if self.speculate and not runner.has_hooks else None
         )  # hooks would see drafts

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blockloom.blocks.cpu.deferral import deferring_kernels
 from blockloom.blocks.cpu.target import SUPPORTED
 from blockloom.blocks.ops import activation_dtype
 from blockloom.compile.compiled_calls import CompiledCalls, has_hooks
@@ -195,7 +196,8 @@ class ModelRunner:
         return self.model.to_device(x, self.model.device).expand(*tokens.shape, -1)
 
     def _sample(self, logits: Tensor, settings: Tensor, chosen: Tensor, greedy: bool) -> None:
-        sample(logits, settings, chosen, greedy)
+        with deferring_kernels(self.compiler.defers_kernels and not self.compiler.ran_compiled):
+            sample(logits, settings, chosen, greedy)
         if self.model.shard.ranks > 1:  # ranks that chose differently would never finish together
             chosen.copy_(collectives.broadcast(chosen))
 

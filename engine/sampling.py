@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from blockloom.blocks.cpu.deferral import deferrable
 from blockloom.blocks.cpu.runtime import launch, parts_for
 from blockloom.blocks.cpu.target import LANES
 from blockloom.blocks.ops.dispatch import fits_cpu_kernels, upcast
@@ -13,6 +14,7 @@ SamplingRow = tuple[float, float, float, float, float]
 GREEDY: SamplingRow = (0.0, 0.0, 1.0, 0.0, 0.0)
 
 
+@deferrable()
 def sample(logits: Tensor, settings: Tensor, out: Tensor, greedy: bool = False) -> None:
     """Write a token for each row of logits [B, V] to `out` [B], by that row of `settings` [B, 5].
 

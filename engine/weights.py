@@ -19,12 +19,15 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from blockloom.blocks import torch_internals
+from blockloom.blocks.cpu.deferral import deferrable, deferring_kernels, is_deferred
 from blockloom.blocks.cpu.runtime import launch, parts_for
 from blockloom.blocks.cpu.target import SUPPORTED
 from blockloom.common.errors import NumericalError
+from blockloom.compile.regions import Compiler
 from blockloom.graphs.model import Model
 
 _SAMPLE_BYTES = 64  # of each tensor, from its start
+_PIECE = 2**16  # words; this many stay in the cache as 64-bit integers
 
 _snapshots: "weakref.WeakSet[ModelSnapshot]" = weakref.WeakSet()
 
@@ -142,14 +145,15 @@ def _watch_optimizers() -> None:
 class Checksum:
     """For the reuse of saved state: it sees a change to any value, but reads all weights, as a short prompt does."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, compiler: Compiler) -> None:
+        self._model, self._compiler = model, compiler
         self._sums: list[int] = []
 
     def is_unchanged(self) -> bool:
         """Since the last time that it was asked."""
         previous = self._sums
-        self._sums = _checksums(chain(self._model.parameters(), self._model.buffers()))
+        with deferring_kernels(self._compiler.defers_kernels):
+            self._sums = _checksums(chain(self._model.parameters(), self._model.buffers()))
         return self._sums == previous
 
 
@@ -158,16 +162,29 @@ def _checksums(tensors: Iterable[Tensor]) -> list[int]:
     return [sum(parts.tolist()) % 2**64 for parts in sums]
 
 
+@deferrable(most_values=math.inf)
 def _checksum(tensor: Tensor) -> Tensor:
     """Numbers that add up to a checksum of the tensor's bits. On a CPU, one for each thread."""
     data = tensor.view(-1).view(torch.uint8)
     words = data.view(torch.int32) if len(data) % 4 == 0 and data.storage_offset() % 4 == 0 else data.int()
+    if is_deferred():
+        return _weighted_sum(words)
     if SUPPORTED and words.is_cpu:
         sums = words.new_zeros(parts_for(len(words), 2**15), dtype=torch.int64)
         launch(f"{__package__}.checksum_kernel:weighted_sum", len(sums), words, len(words), sums)
         return sums
     runs = words.view(-1, math.gcd(len(words), 64)).sum(1)  # this misses only values that move within a run
     return (runs * torch.arange(1, 2 * len(runs), 2, device=runs.device)).sum(0, keepdim=True)
+
+
+def _weighted_sum(words: Tensor) -> Tensor:
+    """The very sum that the kernel gives, so that changing over to it does not look like a change of the weights."""
+    odd = torch.arange(1, 2 * min(len(words), _PIECE) + 1, 2, device="cpu")
+    sums = [
+        piece.view(torch.uint32).long().mul_(odd[: len(piece)] + 2 * _PIECE * index).sum()
+        for index, piece in enumerate(words.split(_PIECE))
+    ]
+    return torch.stack(sums)
 
 
 def require_finite(logits: Tensor, model: Model) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from blockloom.blocks.cpu import deferral
 from blockloom.compile import stored_graphs
 
 settings.register_profile(
@@ -20,9 +21,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_graph_store(tmp_path_factory):
-    """Graphs that earlier runs have stored must not decide which path a test takes."""
+def same_path_in_every_run(tmp_path_factory):
+    """What earlier runs have cached must not decide which path a test takes: no graphs, and every kernel."""
     folder = tmp_path_factory.mktemp("graphs")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stored_graphs, "cache_folder", lambda name: folder)
+        patch.setattr(deferral, "is_cached", lambda kernel, types: True)
         yield

@@ -20,6 +20,8 @@ from blockloom.common.files import write_file
 from . import target
 
 ArgumentType = torch.dtype | type[int]
+Signature = tuple[str, tuple[ArgumentType, ...]]
+"""A kernel, as `module:function`, and the types of its arguments."""
 
 _HEADER = b"Blockloom kernel\n"  # followed by the checksum and the object code
 _CHECKSUM_BYTES = 32
@@ -29,11 +31,10 @@ def object_code(kernel: str, types: Sequence[ArgumentType]) -> bytes:
     """The kernel `module:function` for these types of arguments: from the cache if it is intact there, or compiled."""
     module, function = kernel.split(":")
     module = importlib.util.resolve_name(module, __package__)
-    key = hashlib.sha256(repr((kernel, tuple(types), _fingerprint(module))).encode())
-    path = cache_folder("kernels") / f"{function}-{key.hexdigest()[:24]}"
+    key, path = _key_and_path(kernel, types)
 
     def file_content(code: bytes) -> bytes:
-        return _HEADER + hashlib.sha256(key.digest() + code).digest() + code
+        return _HEADER + hashlib.sha256(key + code).digest() + code
 
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -47,6 +48,17 @@ def object_code(kernel: str, types: Sequence[ArgumentType]) -> bytes:
     with contextlib.suppress(CheckpointError):  # a full disk costs the next process some time, and nothing else
         write_file(path, file_content(code), lambda existing: existing.read_bytes().startswith(_HEADER))
     return code
+
+
+def is_cached(kernel: str, types: Sequence[ArgumentType]) -> bool:
+    return _key_and_path(kernel, types)[1].is_file()
+
+
+def _key_and_path(kernel: str, types: Sequence[ArgumentType]) -> tuple[bytes, Path]:
+    module, function = kernel.split(":")
+    fingerprint = _fingerprint(importlib.util.resolve_name(module, __package__))
+    key = hashlib.sha256(repr((kernel, tuple(types), fingerprint)).encode())
+    return key.digest(), cache_folder("kernels") / f"{function}-{key.hexdigest()[:24]}"
 
 
 @cache

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ..torch_internals import parallel_for
-from .kernel_cache import ArgumentType, object_code
+from .deferral import skips_launch
+from .kernel_cache import ArgumentType, Signature, object_code
 from .target import ENTRY, target_machine
 
 Argument = Tensor | int
@@ -31,7 +32,7 @@ class _Loaded(NamedTuple):
 
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_loaded: dict[tuple[str, tuple[ArgumentType, ...]], _Loaded] = {}
+_loaded: dict[Signature, _Loaded] = {}
 _loading = threading.RLock()
 _watch = threading.local()
 
@@ -46,7 +47,10 @@ def launch(kernel: str, parts: int, *arguments: Argument) -> None:
 def bind(kernel: str, parts: int, *arguments: Argument) -> Callable[[], None]:
     """A launch, ready to be made any number of times."""
     types = tuple([argument.dtype if isinstance(argument, Tensor) else int for argument in arguments])
-    address, entry, _ = _loaded.get((kernel, types)) or _load(kernel, types)
+    loaded = _loaded.get((kernel, types))
+    if skips_launch((kernel, types), loaded is not None):
+        return lambda: None
+    address, entry, _ = loaded or _load(kernel, types)
     block = pack(parts, arguments)
 
     def run() -> None:

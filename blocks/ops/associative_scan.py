@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cpu.deferral import is_deferred
+
 CHUNK = 32
 
 
 def associative_scan(u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
     """y and the last state, as `sequential_scan` gives them."""
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or is_deferred():  # the op imports Dynamo, which takes as long as the kernel would
         outputs, states = zip(*_chunks(u, step, a, b, c, h), strict=True)
         return torch.cat(outputs, dim=1), states[-1]
     y, last, _ = _forward(u, step, a, b, c, h)

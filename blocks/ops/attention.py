@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import attention_op as cpu
+from ..cpu.deferral import deferrable
 from ..cpu.ops import MAX_SCRATCH_SIZE
 from ..cpu.training import attention_ops as cpu_training
 from ..gpu import ops as gpu
@@ -35,6 +36,7 @@ def store_tokens(cache: Tensor, new: Tensor, slots: Tensor, counts: Tensor) -> N
     cache[rows, :, slots] = torch.where(real, new.to(cache.dtype), cache[rows, :, slots])
 
 
+@deferrable(seconds=5)
 def attention(
     q: Tensor,
     keys: Tensor,

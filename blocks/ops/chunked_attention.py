@@ -13,6 +13,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..cpu.deferral import is_deferred
+
 CHUNK = 64
 
 _NOTHING_LEFT = -1e4  # a log decay whose exponential is zero in every dtype
@@ -23,7 +25,7 @@ def chunked_attention(
 ) -> tuple[Tensor, Tensor]:
     """The same result as `sequential_attention`: the outputs, and the last state."""
     arguments = q, k, v, log_decay, rate, h, delta
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or is_deferred():  # the op imports Dynamo, which takes as long as the kernel would
         return _attend(*arguments)
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return _forward(*arguments)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import conv_op as cpu
+from ..cpu.deferral import deferrable
 from ..gpu import recurrent_ops as gpu
 from .differentiable import differentiable
 from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu
@@ -19,6 +20,7 @@ from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu
 Activation = Callable[[Tensor], Tensor]
 
 
+@deferrable()
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, counts: Tensor, activation: Activation | None = None
 ) -> Tensor:

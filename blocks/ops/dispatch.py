@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..cpu.deferral import is_deferred
 from ..cpu.target import SUPPORTED
 from ..gpu.runtime import supports
 from ..torch_internals import functorch_is_active
@@ -104,7 +105,7 @@ def trains_on_gpu(*tensors: Tensor) -> bool:
 
 
 def _suits_cpu(x: Tensor, *others: Tensor) -> bool:
-    if not SUPPORTED or _mode.reference or _mode.gpu or x.dtype != torch.float32:
+    if not SUPPORTED or _mode.reference or _mode.gpu or is_deferred() or x.dtype != torch.float32:
         return False
     return all(tensor.is_cpu and tensor.dtype in _STORAGE for tensor in (x, *others))
 

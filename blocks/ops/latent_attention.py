@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import latent_attention_op as cpu
+from ..cpu.deferral import deferrable
 from ..cpu.latent_attention_op import expanding_pays
 from ..opaque import as_rows
 from .attention import attention, bounds_agree
@@ -21,6 +22,7 @@ from .attention_reference import Visible, entries_read, filled_entries
 from .dispatch import fits_cpu_kernels, is_plain_training, needs_fixed_shapes, wants_reference
 
 
+@deferrable(seconds=5)
 def latent_attention(
     q: Tensor, latents: Tensor, up: Tensor, kv_end: Tensor, counts: Tensor, dropout: float = 0
 ) -> Tensor:

@@ -14,6 +14,7 @@ from einops import repeat
 from torch import Tensor
 
 from ..cpu import linear_attention_op as cpu
+from ..cpu.deferral import deferrable
 from ..cpu.ops import MAX_SCRATCH_SIZE
 from ..gpu import recurrent_ops as gpu
 from ..gpu.ops import MAX_SIZE
@@ -23,6 +24,7 @@ from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, wants_r
 from .recurrent_state import store_state, zero_pads
 
 
+@deferrable(seconds=4)
 def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, state: Tensor, counts: Tensor, delta: bool = False
 ) -> Tensor:

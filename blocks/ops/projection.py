@@ -1,6 +1,9 @@
 """A linear layer's whole work: the product with weights of any format, and its epilogue."""
 
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -8,12 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import matmul_op as cpu
+from ..cpu.deferral import deferrable, is_deferred
 from ..cpu.target import FUSED_ACTIVATIONS
 from ..opaque import as_rows
 from ..weight_formats import INT4
 from .dispatch import fits_cpu_kernels
 from .gate import gated
 from .matmul import expert_linear, kernel_inputs, linear
+
+_PIECE = 2**20  # weights; this many stay in the cache as float32
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -43,6 +49,7 @@ class Epilogue(NamedTuple):
 NO_EPILOGUE = Epilogue()
 
 
+@deferrable(seconds=8, most_values=math.inf)
 def project(
     x: Tensor,
     weight: Tensor,
@@ -58,6 +65,8 @@ def project(
     """
     others = [tensor for tensor in (scale, bias, epilogue.residual) if tensor is not None]
     rows = kernel_inputs(x, weight, choices)
+    if rows is not None and is_deferred():
+        return epilogue.apply(_in_pieces(x, weight, scale, bias, choices))
     if rows is None or not fits_cpu_kernels(x, weight, *others):
         return epilogue.apply(_portable(x, weight, scale, bias, choices, may_round))
 
@@ -96,3 +105,39 @@ def _portable(
     if scale is not None:
         y = (y * scale[rows]).to(dtype)
     return y if bias is None else y + bias[rows].to(y.dtype)
+
+
+def _in_pieces(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, choices: Tensor | None) -> Tensor:
+    """`_portable` for inference on a CPU, where widening a whole matrix would take far longer than its product."""
+    if choices is not None:
+        inputs, y = x.expand(*choices.shape, -1), x.new_zeros(*choices.shape, weight.shape[1])
+        for expert in choices[choices >= 0].unique().tolist():
+            own_scale, own_bias = (None if tensor is None else tensor[expert] for tensor in (scale, bias))
+            y[choices == expert] = _in_pieces(inputs[choices == expert], weight[expert], own_scale, own_bias, None)
+        return y
+    if weight.dtype == x.dtype:
+        y = F.linear(x, weight)
+    else:
+        y = torch.cat([F.linear(x, piece) for piece in _widened(weight, scale, x.shape[-1])], dim=-1)
+    if scale is not None and weight.dtype != INT4.weight_dtype:
+        y = y * scale
+    return y if bias is None else y + bias
+
+
+def _widened(weight: Tensor, scale: Tensor | None, inputs: int) -> Iterator[Tensor]:
+    """Runs of rows in float32, with the scales of int4 applied. Each overwrites the one before."""
+    rows = max(1, _PIECE // inputs)
+    memory = _thread_memory(threading.get_ident(), max(_PIECE, inputs))
+    for start in range(0, len(weight), rows):
+        piece = weight[start : start + rows]
+        out = memory[: len(piece) * inputs].view(-1, inputs)
+        if scale is not None and weight.dtype == INT4.weight_dtype:
+            yield INT4.dequantize_into(out, piece, scale[start : start + rows])
+        else:
+            yield out.copy_(piece)
+
+
+@lru_cache(maxsize=8)
+def _thread_memory(thread: int, size: int) -> Tensor:
+    """Kept between products, since the page faults of new memory would take several times as long as they do."""
+    return torch.empty(size, dtype=torch.float32, device="cpu")

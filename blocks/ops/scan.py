@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import ops as cpu
+from ..cpu.deferral import deferrable
 from ..cpu.training import ops as cpu_training
 from ..gpu import ops as gpu
 from .associative_scan import associative_scan
@@ -20,6 +21,7 @@ from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, trains_
 from .recurrent_state import store_state, zero_pads
 
 
+@deferrable()
 def selective_scan(
     u: Tensor,
     dt: Tensor,

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from ..cpu import top_k_op as cpu
+from ..cpu.deferral import deferrable
 from ..cpu.ops import as_rows
 from .dispatch import fits_cpu_kernels
 
 _FEW = 2  # a compiler fuses up to this many rounds of argmax; each further one would add a pass over the scores
 
 
+@deferrable()
 def top_k(scores: Tensor, k: int) -> Tensor:
     """The indices of the k largest scores along the last axis, largest first, and the lowest first among equals.
 
