@@ -12,7 +12,7 @@ from collections.abc import Hashable
 
 _START_SECONDS = 12.0  # importing the compiler, probing the processor, and precompiling headers
 _GRAPH_SECONDS = 4.0
-_CALL_SECONDS = 3e-4  # what calling one block from Python loses
+_CALL_SECONDS = 6e-4  # what calling one block from Python loses
 _TOKEN_SECONDS = 3e-6  # what its separate elementwise ops lose on each token
 
 
