@@ -107,7 +107,7 @@ def main() -> None:
     options = parser.parse_args()
     is_trained = is_checkpoint(options.source)
     model = obtain(options.source, None, None, options.device, options.quantize, "bfloat16")
-    engines = [bl.Engine(model, 1, speculate=way) for way in (None, "lookup")]
+    engines = [bl.Engine(model, 1, backend="inductor", speculate=way) for way in (None, "lookup")]
     tasks = (chat_tasks() if is_trained and not options.scripted else {}) | scripted_tasks(model.spec.vocab_size)
 
     for task, calls in tasks.items():

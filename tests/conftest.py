@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,6 +19,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # A shell starts a background job with SIGINT ignored, and then no test could press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search all that the tests have imported
 
 
 @pytest.fixture(scope="session", autouse=True)
