@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
@@ -123,6 +123,9 @@ def leave_if_deferred() -> None:
 
 
 def _size(x: object) -> float:
+    """Of a tensor, or of a sequence of them."""
+    if isinstance(x, Sequence):
+        return sum(map(_size, x))
     return x.numel() if isinstance(x, Tensor) else math.inf
 
 

@@ -47,6 +47,7 @@ def causal_conv(
     return y if activation is None else activation(y)
 
 
+@deferrable()
 def causal_conv_of_pieces(
     pieces: Sequence[Tensor],
     weight: Tensor,
