@@ -100,16 +100,19 @@ def test_int4_is_written_exactly(name, tmp_path):
     assert all(torch.equal(values, exact[name][1]) for name, values in four_bit.items())
 
 
-@pytest.mark.parametrize("name", ["llama", "jamba", "qwen3.5", "qwen3.5-moe"])
-def test_llama_cpp_runs_our_int4(name, tmp_path):
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "qwen3.5-moe"])  # Jamba's narrow dt_proj is rounded to F16
+def test_llama_cpp_reads_our_int4(name, tmp_path):
+    """It would round activations to 8 bits beside Q4_0 weights, so it first turns the weights into float32."""
+    llama_cpp = pytest.importorskip("llama_cpp")
     model, ids = randomize(bl.build(SPECS[name], quantize="int4-all")), list(range(3, 290, 13))
-    bl.save(model, tmp_path / "model.gguf", format="gguf")
-    theirs = peer(tmp_path / "model.gguf", logits_all=True)
+    bl.save(model, tmp_path / "int4.gguf", format="gguf")
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.allow_requantize, options.nthread = llama_cpp.LLAMA_FTYPE_ALL_F32, True, 1
+    assert llama_cpp.llama_model_quantize(bytes(tmp_path / "int4.gguf"), bytes(tmp_path / "f32.gguf"), options) == 0
+    theirs = peer(tmp_path / "f32.gguf", logits_all=True)
     theirs.eval(ids)
     with reference_ops():
-        ours = model(torch.tensor([ids])).logits[0]
-    errors = (torch.from_numpy(theirs.scores[: len(ids)]) - ours).norm(dim=-1) / ours.norm(dim=-1)
-    assert errors.median() < 0.05  # llama.cpp rounds activations to 8 bits, and may then choose other experts
+        assert_close(torch.from_numpy(theirs.scores[: len(ids)]), model(torch.tensor([ids])).logits[0])
 
 
 def test_what_cannot_be_q4_0_is_q8_0(tmp_path):
