@@ -23,7 +23,7 @@ class Limits:
     """What our probes reached."""
 
     bandwidth: float  # bytes read a second
-    matmul_rate: float  # operations a second, in the fastest arithmetic that the weights' dtype allows
+    matmul_rate: float  # operations a second, in the fastest arithmetic that the weights allow
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
@@ -33,13 +33,15 @@ def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int
 class Probes:
     """Measures the limits. A shared machine's bandwidth drifts, so that is measured again beside each timed run."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, is_quantized: bool) -> None:
         self.data = empty_weight((_STREAMED_BYTES // 4 // 4096, 4096), torch.float32, device).fill_(1)
         size = 1024 if device.type == "cpu" else 8192
         squares = [torch.randn(size, size, device=device).to(kind) for kind in {dtype, torch.float32}]
         rates = [2 * size**3 / _best_seconds(partial(torch.mm, a, a), device, repeats=2) for a in squares]
         if device.type == "cpu" and target.SUPPORTED:
             rates.append(_register_rate(target.BF16_DOT and dtype == torch.bfloat16))
+            if is_quantized:
+                rates.append(_integer_rate())
         self.matmul_rate = max(rates)
 
     def bandwidth(self) -> float:
@@ -59,6 +61,18 @@ def _register_rate(paired: bool) -> float:
     )
     products = 2 if paired else 1  # a bfloat16 dot product multiplies a pair in each lane
     return 2 * products * sink.numel() * depth * rounds / _best_seconds(spin, panel.device)
+
+
+def _integer_rate() -> float:
+    """The same for the products of quantised weights."""
+    rows, pairs, depth, rounds, threads = 8, 8, 2048, 3000, torch.get_num_threads()
+    chunk_depth, words = target.INTEGER_CHUNK
+    weights = torch.ones(depth, dtype=torch.int8)
+    chunks = torch.zeros(depth // chunk_depth * pairs * words, dtype=torch.int32)
+    sink, listed = torch.zeros(threads, rows * pairs * target.LANES), torch.zeros(rows, dtype=torch.int64)
+    arguments = weights, listed, rows, depth, chunks, pairs, rounds, sink
+    spin = runtime.bind(f"{__package__}.limits_kernel:spin_integers", threads, *arguments)
+    return 2 * threads * rows * pairs * depth * rounds / _best_seconds(spin, sink.device)
 
 
 def decode_bytes(model: Model, rows: int, context: int) -> float:

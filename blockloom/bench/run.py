@@ -10,6 +10,7 @@ from typing import Unpack
 from blockloom.common.arguments import Length
 from blockloom.common.errors import BackendError, InputError
 from blockloom.graphs.model import Model
+from blockloom.graphs.modules import formats_of
 from blockloom.specs import load_spec
 from blockloom.specs.loading import SpecSource
 
@@ -86,7 +87,9 @@ def _run(sources: Sequence[tuple[str | None, Source]], plan: Plan) -> list[Repor
             design.warm_up()
 
         plan.progress("Measuring the machine")
-        probes = Probes(designs[0].model.dtype, designs[0].model.device)
+        probes = Probes(
+            designs[0].model.dtype, designs[0].model.device, any(formats_of(each.model) for each in designs)
+        )
         bandwidths: dict[Case, list[float]] = {}
         for case in plan.cases:
             plan.progress(f"Timing {case[0]} × {case[1]:,} tokens")

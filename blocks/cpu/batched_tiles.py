@@ -241,7 +241,7 @@ class _Tile:
             places = range(pair * words, (pair + 1) * words, LANES)
             *values, start, scale = (read(builder, inputs, PAIR, I64(place)) for place in places)
             for row, unpacked in enumerate(weights):
-                products = integers.dot(builder, unpacked, values[:vectors], start)
+                products = integers.dot(builder, unpacked, values[:vectors], start, scale)
                 self._add(row, pair, products, builder.fmul(scale, weight_scales[row]) if is_int4 else scale)
 
     def _add(self, row: int, pair: int, a: ir.Value, b: ir.Value) -> None:

@@ -8,7 +8,7 @@ is six vectors: its four of bytes, the sums that take the zero point off again, 
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from llvmlite import ir
 
@@ -68,8 +68,10 @@ def _read_words(
     return results
 
 
-def dot(builder: ir.IRBuilder, weights: Sequence[ir.Value], inputs: Sequence[ir.Value], start: ir.Value) -> ir.Value:
-    """Each lane's sum of products, added to `start`, as a float."""
+def dot(
+    builder: ir.IRBuilder, weights: Sequence[ir.Value], inputs: Sequence[ir.Value], start: ir.Value, scale: ir.Value
+) -> ir.Value:
+    """Each lane's sum of products, added to `start`, as a float that is still to be multiplied by `scale`."""
     operands = [[builder.bitcast(value, _BYTES) for value in pair] for pair in zip(weights, inputs, strict=True)]
     total = builder.bitcast(start, WORDS)
     if SUMS_IN_16_BITS:  # these additions may wrap around, since `quantize_chunk` sees to it that the true sum fits
@@ -77,7 +79,8 @@ def dot(builder: ir.IRBuilder, weights: Sequence[ir.Value], inputs: Sequence[ir.
         pairs, widen = ("pmaddubs.w", "pmaddw.d") if LANES == 16 else ("pmadd.ub.sw", "pmadd.wd")
         products = [call(builder, f"{prefix}.{pairs}{suffix}", _SHORTS, *pair) for pair in operands]
         shorts = reduce(builder.add, products, builder.bitcast(total, _SHORTS))
-        return builder.sitofp(call(builder, f"{prefix}.{widen}{suffix}", WORDS, shorts, _SHORTS(1)), FLOATS)
+        factors = builder.bitcast(scale, _SHORTS)  # see `_two_step_scale`
+        return builder.sitofp(call(builder, f"{prefix}.{widen}{suffix}", WORDS, shorts, factors), FLOATS)
     for unsigned, signed in operands:
         if VNNI:
             words = (builder.bitcast(value, WORDS) for value in (unsigned, signed))
@@ -95,12 +98,19 @@ def quantize_chunk(
 ) -> None:
     """Write a chunk of input from the floats at `x`. With `count`, the values past that many are zero."""
     values = [_by_byte(builder, is_int4, x, vectors, vector, count) for vector in range(vectors)]
-    scale = _scale(builder, values, limits_sums=SUMS_IN_16_BITS and not is_int4)
-    inverse, sums = builder.fdiv(FLOATS(1.0), scale), [WORDS(0), WORDS(0)]  # of bytes 0 and 1, and of 2 and 3
+    halves = [[four[first : first + 2] for four in values] for first in (0, 2)]  # bytes 0 and 1, and bytes 2 and 3
+    steps = [_least_step(builder, half, limits_sums=SUMS_IN_16_BITS and not is_int4) for half in halves]
+    nan_or_zero = builder.fmul(builder.fadd(*steps), FLOATS(0.0))
+    if SUMS_IN_16_BITS:
+        scale, steps = _two_step_scale(builder, *steps)
+    else:
+        scale = _larger(builder, *steps)
+        steps = [scale, scale]
+    inverses, sums = [builder.fdiv(FLOATS(1.0), step) for step in steps], [WORDS(0), WORDS(0)]
     for vector, four in enumerate(values):
         words = WORDS(0)
         for byte, value in enumerate(four):
-            shifted = builder.bitcast(builder.fadd(builder.fmul(value, inverse), FLOATS(_SHIFTER)), WORDS)
+            shifted = builder.bitcast(builder.fadd(builder.fmul(value, inverses[byte // 2]), FLOATS(_SHIFTER)), WORDS)
             sums[byte // 2] = builder.add(sums[byte // 2], builder.sub(shifted, WORDS(_SHIFTER_BITS)))
             words = builder.or_(words, builder.shl(builder.and_(shifted, WORDS(0xFF)), WORDS(8 * byte)))
         write(builder, chunk, I64(vector * LANES), builder.bitcast(words, FLOATS))
@@ -108,7 +118,7 @@ def quantize_chunk(
     if SUMS_IN_16_BITS:
         low, high = builder.and_(low, WORDS(0xFFFF)), builder.shl(high, WORDS(16))
     write(builder, chunk, I64(4 * LANES), builder.bitcast(builder.add(low, high), FLOATS))
-    write(builder, chunk, I64(5 * LANES), scale)
+    write(builder, chunk, I64(5 * LANES), builder.fadd(scale, nan_or_zero))
 
 
 def _by_byte(
@@ -137,8 +147,12 @@ def _quad_at(builder: ir.IRBuilder, x: ir.Value, index: ir.Value) -> ir.Value:
     return builder.bitcast(builder.gep(x, [index]), ir.VectorType(ir.FloatType(), 4).as_pointer())
 
 
-def _scale(builder: ir.IRBuilder, values: Sequence[Sequence[ir.Value]], limits_sums: bool) -> ir.Value:
-    """Each lane's scale, which is NaN if one of its values is not finite.
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), b, a)
+
+
+def _least_step(builder: ir.IRBuilder, pairs: Sequence[Sequence[ir.Value]], limits_sums: bool) -> ir.Value:
+    """In each lane, the smallest step in which these pairs of neighbours may be counted. NaN if one is not finite.
 
     With `limits_sums`, it is large enough that no int8 weights can overflow a 16-bit sum. Two neighbours are multiplied
     by up to 255 and added with saturation, so they must add up to at most 128. Eight values are multiplied by up to 128
@@ -148,14 +162,31 @@ def _scale(builder: ir.IRBuilder, values: Sequence[Sequence[ir.Value]], limits_s
     def magnitude(value: ir.Value) -> ir.Value:
         return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
 
-    def larger(a: ir.Value, b: ir.Value) -> ir.Value:
-        return builder.select(builder.fcmp_ordered("<", a, b), b, a)
-
-    pairs = [[four[first : first + 2] for four in values] for first in (0, 2)]
-    halves = [[magnitude(value) for pair in half for value in pair] for half in pairs]
-    totals, peaks = [reduce(builder.fadd, half) for half in halves], [reduce(larger, half) for half in halves]
+    peaks = [magnitude(value) for pair in pairs for value in pair]
+    total = reduce(builder.fadd, peaks)
     if limits_sums:
-        peaks += [reduce(larger, (magnitude(builder.fadd(*pair)) for pair in half)) for half in pairs]
-        peaks += [builder.fmul(total, FLOATS(127 / 251)) for total in totals]
-    scale = larger(builder.fmul(reduce(larger, peaks), FLOATS(1 / 127)), FLOATS(2.0**-126))
-    return builder.fadd(scale, builder.fmul(builder.fadd(*totals), FLOATS(0.0)))
+        peaks += [magnitude(builder.fadd(*pair)) for pair in pairs]
+        peaks.append(builder.fmul(total, FLOATS(127 / 251)))
+    peak = reduce(partial(_larger, builder), [*peaks, FLOATS(2.0**-90)])
+    return builder.fadd(builder.fmul(peak, FLOATS(1 / 127)), builder.fmul(total, FLOATS(0.0)))
+
+
+def _two_step_scale(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
+    """A scale that gives a lane's two 16-bit sums steps of their own, and those steps: `low` and `high` or more.
+
+    The instruction that adds the two sums first multiplies each by a 16-bit factor. The factors are the two halves of
+    the scale's own bits, so they cost no load, and a sum's step is its factor times the scale. The high half holds the
+    exponent and is near 2**14. The low half hardly changes the scale, so it can be any number below 2**15.
+    """
+
+    def high_half(value: ir.Value) -> ir.Value:
+        return builder.lshr(builder.bitcast(value, WORDS), WORDS(16))
+
+    least_high_factor = builder.sitofp(high_half(builder.fmul(high, FLOATS(2.0**-15))), FLOATS)
+    least_scale = _larger(builder, builder.fdiv(high, least_high_factor), builder.fmul(low, FLOATS(1 / 32760)))
+    high_factor = builder.add(high_half(least_scale), WORDS(1))  # rounded up
+    high_bits = builder.shl(high_factor, WORDS(16))
+    shifted = builder.fadd(builder.fdiv(low, builder.bitcast(high_bits, FLOATS)), FLOATS(_SHIFTER + 1))
+    low_factor = builder.and_(builder.bitcast(shifted, WORDS), WORDS(0x7FFF))  # rounded to the nearest, plus one
+    scale = builder.bitcast(builder.or_(high_bits, low_factor), FLOATS)
+    return scale, [builder.fmul(scale, builder.sitofp(factor, FLOATS)) for factor in (low_factor, high_factor)]

@@ -1,5 +1,10 @@
 """The CPU products with quantised weights, and with an epilogue, against the reference."""
 
+import os
+import subprocess
+import sys
+
+import other_processors
 import pytest
 import torch
 from hypothesis import given, settings
@@ -53,10 +58,10 @@ def test_integer_products_round_only_their_input(format, tokens, n, k, layout, c
 @formats
 @pytest.mark.parametrize("k", [96, 192, 512])
 def test_every_weight_meets_its_own_input(format, k):
-    """An input with a single value is rounded exactly."""
+    """A lone value becomes a whole number near 127, so it is off by at most half of 1/125."""
     torch.manual_seed(0)
     weight, scale = stored(format, torch.randn(37, k))
-    assert_close(ops.project(torch.eye(k), weight, scale), format.dequantize(weight, scale).T, 1e-6)
+    assert_close(ops.project(torch.eye(k), weight, scale), format.dequantize(weight, scale).T, 0.004)
 
 
 @formats
@@ -128,3 +133,15 @@ def test_gemv_and_its_epilogue(monkeypatch, tokens, gated):
     with launching(2):
         y = ops.project(x, weight, None, bias, None, epilogue, may_round=True)
     assert_close(y, reference(x, weight, None, bias, None, epilogue), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not target.X86, reason="Numba could not generate the x86 instructions")
+@pytest.mark.parametrize(
+    "arguments", ["run avx512", "run arm", "compile avx-vnni", "compile avx512", "compile avx512-vnni", "compile arm"]
+)
+def test_other_processors(arguments, tmp_path):
+    command = [sys.executable, other_processors.__file__, *arguments.split()]
+    environment = os.environ | {"BLOCKLOOM_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
