@@ -16,7 +16,7 @@ from .bodies import Body, ChatBody, ChatMessage, CompletionBody
 from .errors import ApiError
 from .job import Choice, Job
 from .logprobs import PromptScores
-from .settings import MAX_ECHOED_LOGPROBS, MAX_PROMPT_BYTES_PER_TOKEN
+from .settings import MAX_LOGPROBS, MAX_PROMPT_BYTES_PER_TOKEN
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is all that fits
 _LEAST_TOP_P = 1e-9  # OpenAI allows 0, which keeps only the likeliest token
@@ -32,24 +32,24 @@ def chat_job(engine: Engine, body: ChatBody) -> Job:
         "chat_template_kwargs": body.chat_template_kwargs,
     }
     messages, top = list(map(_as_message, body.messages)), body.top_logprobs if body.logprobs else None
-    generations = _generations(engine, body, messages, options, top, default_tokens=engine.max_length)
+    default_tokens = engine.max_length if top is None else MAX_LOGPROBS // (body.n * (1 + top))
+    generations = _generations(engine, body, messages, options, top, default_tokens)
+    _require_few_logprobs(body.n * generations[0].max_new_tokens, top)
     choices = [Choice(index, generation, engine.tokenizer, "", None) for index, generation in enumerate(generations)]
     return Job(choices, body.n, body.stream)
 
 
 def completion_job(engine: Engine, body: CompletionBody) -> Job:
-    tokenizer, choices, echoed = engine.tokenizer, list[Choice](), 0
+    tokenizer, choices, scored_tokens = engine.tokenizer, list[Choice](), 0
     for prompt in body.prompt:
         options = _options(body, engine.model.generation)
         generations = _generations(engine, body, prompt, options, body.logprobs, _COMPLETION_TOKENS)
+        scored_tokens += body.n * (generations[0].max_new_tokens + (len(generations[0].prompt.ids) if body.echo else 0))
+        _require_few_logprobs(scored_tokens, body.logprobs)
         echo, scores = "", None
         if body.echo:
             echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
         if body.echo and body.logprobs is not None:
-            echoed += body.n * len(generations[0].prompt.ids) * (1 + body.logprobs)
-            if echoed > MAX_ECHOED_LOGPROBS:
-                message = f"echo may return at most {MAX_ECHOED_LOGPROBS:,} log-probabilities; send fewer prompts"
-                raise ApiError(400, message, "logprobs")
             scores = PromptScores(generations[0].prompt, min(body.logprobs, engine.model.spec.vocab_size))
         for generation in generations:
             choices.append(Choice(len(choices), generation, tokenizer, echo, scores))
@@ -78,6 +78,11 @@ def _generations(
         if not body.cache_prompt:
             generation.reusable = 0
     return generations
+
+
+def _require_few_logprobs(tokens: int, alternatives: int | None) -> None:
+    if alternatives is not None and (count := tokens * (1 + alternatives)) > MAX_LOGPROBS:
+        raise ApiError(400, f"a request may ask for {MAX_LOGPROBS:,} log-probabilities, not {count:,}", "logprobs")
 
 
 def _token_count(engine: Engine, body: Body, prompt: Text | list[int], template: Mapping[str, object]) -> int:

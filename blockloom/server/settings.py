@@ -10,7 +10,7 @@ from blockloom.common.errors import InputError
 MAX_CHOICES = 128  # prompts times `n`, in one request
 MAX_PROMPT_BYTES_PER_TOKEN = 32  # of `max_length`; a larger text is refused unread, since tokenising it takes seconds
 MAX_TOP_LOGPROBS = 20
-MAX_ECHOED_LOGPROBS = 2**20  # over all choices, alternatives included
+MAX_LOGPROBS = 2**20  # over all choices, with echoed prompts and alternatives
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 32, 256
 MAX_SCHEMA_BYTES = 2**16
 

@@ -13,7 +13,7 @@ from .errors import ApiError
 from .preparing import chat_job, completion_job
 from .settings import MAX_CHOICES
 
-_PROMPT_LENGTHS = (1, 3, 12, 300)  # one token has graphs of its own, and short and long chunks take different routes
+_PROMPT_LENGTHS = (1, 3, 12, 80)  # one token has graphs of its own, and short and long chunks take different routes
 _EVERY_BATCH_UP_TO = 16  # on a CPU, each number of rows has a captured step; beyond this, only some are made early
 _NEW_TOKENS = 3  # so two decode steps: the first compiles, and the second is captured
 
@@ -23,8 +23,11 @@ def warm_up(engine: Engine) -> None:
     engine.expect_long_job()
     vocab_size, random = engine.model.spec.vocab_size, np.random.default_rng(0)
     vocabulary_of(engine.tokenizer, vocab_size)
-    with suppress(InputError, ApiError):  # a tokenizer need not have a chat template, and this chat need not fit
-        chat_job(engine, ChatBody.model_validate({"messages": [{"role": "user", "content": "Hello"}]}))
+    with suppress(InputError, ApiError):  # these prompts need not fit, and a tokenizer need not have a chat template
+        completion_job(
+            engine, CompletionBody.model_validate({"prompt": "a", "response_format": {"type": "json_object"}})
+        )
+        chat_job(engine, ChatBody.model_validate({"messages": [{"role": "user", "content": "a"}]}))
 
     def run(rows: int, length: int, **fields: object) -> None:
         length = max(1, min(length, engine.max_length - _NEW_TOKENS))

@@ -20,7 +20,7 @@ from tiny import runner_of
 
 import blockloom as bl
 from blockloom.compile import regions
-from blockloom.server import Server, Settings, job
+from blockloom.server import Server, Settings, job, preparing
 
 SECRET = "a private prompt"
 SHORT = {"prompt": SECRET, "max_tokens": 4, "temperature": 0}
@@ -114,6 +114,18 @@ def test_web_pages_and_large_bodies_are_refused_and_prompts_are_not_logged(engin
     wait_until(lambda: len(lines) == 4)
     assert lines[-1].endswith(" prompt tokens (0 cached), 4 new")
     assert SECRET not in "".join(lines)
+
+
+def test_log_probabilities_are_limited(engine, monkeypatch):
+    with connected(engine) as (_, client):
+        monkeypatch.setattr(preparing, "MAX_LOGPROBS", 60)
+        chat = {"messages": [{"role": "user", "content": "a"}], "ignore_eos": True, "n": 2}
+        chat |= {"logprobs": True, "top_logprobs": 9}
+        assert client.post("/v1/chat/completions", json=chat).json()["usage"]["completion_tokens"] == 6
+        assert "not 80" in client.post("/v1/chat/completions", json=chat | {"max_tokens": 4}).text
+        fields = {"prompt": [[1, 2], [3]], "max_tokens": 3, "logprobs": 9}
+        assert complete(client, fields).status_code == 200
+        assert "not 90" in complete(client, fields | {"echo": True}).text
 
 
 def test_a_key_and_an_allowed_origin(engine):
