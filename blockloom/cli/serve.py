@@ -35,6 +35,9 @@ def serve(
     max_queue: Annotated[int, Option(help="How many replies may wait for a slot.")] = 256,
     max_body_bytes: Annotated[int, Option(help="The size of the largest request.")] = 2 * 2**20,
     client_timeout: Annotated[float, Option(help="The seconds that a client may take to send or to read.")] = 60,
+    stream_interval: Annotated[
+        float, Option(help="The least seconds between two writes to a stream; 0 sends each token at once.")
+    ] = 0.04,
     prefix_cache_bytes: Annotated[int | None, Option(min=0, help="Memory for saved prefixes; 0 for no reuse.")] = None,
     tokenizer: options.TokenizerSource = None,
     plain_decoding: options.Plain = False,
@@ -66,6 +69,7 @@ def serve(
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         client_timeout=client_timeout,
+        stream_interval=stream_interval,
     )
     with Server(settings, note) as server:
 

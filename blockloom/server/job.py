@@ -93,6 +93,10 @@ class Job:
     def can_advance(self) -> bool:
         return any(not sequence.is_done and not sequence.is_paused for sequence in self.sequences)
 
+    @property
+    def has_had_news(self) -> bool:
+        return self._announced > 0
+
     def has_news(self) -> bool:
         """Whether a stream has advanced since this was last asked."""
         if not self.streams:

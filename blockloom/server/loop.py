@@ -1,6 +1,7 @@
-"""The one thread that runs the model. It takes jobs from the HTTP thread, and wakes their readers after each step."""
+"""The one thread that runs the model. It takes jobs from the HTTP thread, and wakes their readers between steps."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -11,7 +12,13 @@ from .job import Job
 
 
 class EngineLoop:
-    def __init__(self) -> None:
+    """Each write to a stream takes a core from the model, so streams are woken at most every `stream_interval` seconds.
+
+    A first token and the end of a reply never wait.
+    """
+
+    def __init__(self, stream_interval: float) -> None:
+        self._stream_interval, self._streams_due_at = stream_interval, 0.0
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._jobs: list[Job] = []
 
@@ -25,19 +32,26 @@ class EngineLoop:
     def run(self, engine: Engine, readers: asyncio.AbstractEventLoop, should_end: Callable[[], bool]) -> None:
         while not should_end():
             self._step(engine, self._arrivals())
-            running, news = [], []
-            for job in self._jobs:
-                if job.error is not None:
-                    job.cancel()  # its other choices
-                if job.is_done:
-                    news.append(job.news)
-                    continue
-                running.append(job)
-                if job.has_news():
-                    news.append(job.news)
-            self._jobs = running
-            if news:
+            if news := self._news():
                 readers.call_soon_threadsafe(_set_all, news)
+
+    def _news(self) -> list[asyncio.Event]:
+        """The events of the jobs whose readers should wake now. Jobs that are done leave the loop."""
+        running, news, now = [], [], time.perf_counter()
+        is_due = now >= self._streams_due_at
+        for job in self._jobs:
+            if job.error is not None:
+                job.cancel()  # its other choices
+            if job.is_done:
+                news.append(job.news)
+                continue
+            running.append(job)
+            if (is_due or not job.has_had_news or not job.can_advance) and job.has_news():
+                news.append(job.news)
+        self._jobs = running
+        if is_due and news:
+            self._streams_due_at = now + self._stream_interval
+        return news
 
     def _arrivals(self) -> list[Forward | Generation]:
         """The sequences of new jobs. If there is nothing to compute, this waits to be woken."""

@@ -37,7 +37,7 @@ class Service:
 
     def __init__(self, settings: Settings, log: Progress) -> None:
         self.settings, self.log = settings, log
-        self.loop = EngineLoop()
+        self.loop = EngineLoop(settings.stream_interval)
         self.engine: Engine | None = None  # set when it is warmed up
         self.is_stopping = False
         self.places = 0  # one for each choice of each request that is being answered

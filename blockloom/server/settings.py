@@ -32,6 +32,8 @@ class Settings:
     max_body_bytes: int = 2 * 2**20
     client_timeout: float = 60.0
     """The seconds that a client may take to send its body, or may leave a stream unread."""
+    stream_interval: float = 0.04
+    """The least seconds between two writes to a stream. Tokens that come faster are sent together."""
 
     def __post_init__(self) -> None:
         require_count("port", self.port, minimum=0)
@@ -41,6 +43,8 @@ class Settings:
             raise InputError(f"port must be at most 65535, not {self.port}")
         if not 0 < self.client_timeout <= 86400:
             raise InputError(f"client_timeout must be above 0 and at most 86,400 seconds, not {self.client_timeout}")
+        if not 0 <= self.stream_interval <= 10:
+            raise InputError(f"stream_interval must be from 0 to 10 seconds, not {self.stream_interval}")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise InputError("the API key must be one or more printable ASCII characters, with no spaces")
         if isinstance(self.allowed_origins, str):

@@ -20,7 +20,7 @@ from tiny import runner_of
 
 import blockloom as bl
 from blockloom.compile import regions
-from blockloom.server import Server, Settings, job, preparing
+from blockloom.server import Server, Settings, job, preparing, responses
 
 SECRET = "a private prompt"
 SHORT = {"prompt": SECRET, "max_tokens": 4, "temperature": 0}
@@ -168,6 +168,24 @@ def test_a_client_that_stops_reading_gives_up_its_slot_and_can_go_on(engine, mon
         *events, done, _ = connection.getresponse().read().decode().split("\n\n")
         assert done == "data: [DONE]"
         assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events) == "b" * 400
+
+
+def test_quick_tokens_are_written_together_but_the_first_goes_at_once(engine, monkeypatch):
+    monkeypatch.setattr(job, "_READ_AHEAD", 16)  # a stream that has paused must not wait for the interval
+    only_b = {"logit_bias": {engine.tokenizer.convert_tokens_to_ids("b"): 100}}
+    with connected(engine, stream_interval=10) as (server, client):
+        complete(client, SHORT | {"stream": True})  # this begins an interval
+        go_on, decode = threading.Event(), runner_of(engine).decode
+        monkeypatch.setattr(runner_of(engine), "decode", lambda *arguments: go_on.wait() and decode(*arguments))
+        writes, events = [], responses.Writer.events
+        monkeypatch.setattr(responses.Writer, "events", lambda writer: writes.append(1) or events(writer))
+        connection = send_only(server, LONG | only_b | {"stream": True, "max_tokens": 40})
+        try:
+            wait_until(lambda: writes)
+        finally:
+            go_on.set()
+        assert connection.getresponse().read().count(b'"text":"b"') == 40
+        assert len(writes) < 10
 
 
 def test_clients_that_stall_for_too_long_are_dropped(engine):
