@@ -13,6 +13,7 @@ from .common.errors import InputError
 from .compile.regions import at_full_speed
 from .engine.engine import Engine
 from .graphs.model import Model
+from .graphs.modules import formats_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Check:
     """Errors are relative: the distance between two tokens' logits, over the length of the reference's."""
 
     name: str
-    error: float  # of the worst token; the 90th percentile where 16-bit rounding can change a token's experts
+    error: float  # of the worst token; the 90th percentile where rounding can change a token's experts
     tolerance: float
 
     @property
@@ -70,9 +71,9 @@ def verify(
             for row, start in enumerate(starts.tolist())
         ]
 
-    is_16_bit = model.dtype.itemsize == 2
-    tolerance = 0.05 if is_16_bit else 1e-4
-    quantile = 0.9 if is_16_bit and spec.has_experts else 1.0
+    is_16_bit, has_8_bit_activations = model.dtype.itemsize == 2, model.device.type == "cpu" and formats_of(model)
+    tolerance = 0.2 if has_8_bit_activations else 0.05 if is_16_bit else 1e-4
+    quantile = 0.9 if (is_16_bit or has_8_bit_activations) and spec.has_experts else 1.0
     checks = []
     for count, (phase, decode_last) in product(sorted({1, batch_size}), (("prefill", 0), ("decode", length))):
         name = f"{phase}, 1 row" if count == 1 else f"{phase}, {count} rows"  # one row has graphs of its own

@@ -128,3 +128,8 @@ def test_stored_checkpoints_open(folder, formats):
     model, expected = bl.load(GOLDEN / folder), load_file(GOLDEN / folder / "expected.safetensors")
     assert set(names_by_layer(model).values()) == formats
     assert_close(model.double()(expected["input_ids"]).logits, expected["logits"])
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_float32_model_passes_verification(quantize):
+    assert all(check.passed for check in bl.verify(bl.build(GROUPED, quantize=quantize), 12, backend="eager"))
