@@ -136,6 +136,7 @@ def _run_block(
     region: Region, residual: nn.Module, axes: dict[str, int], x: Tensor, state: State, context: Context
 ) -> Tensor:
     rows, tokens = x.shape[:2]
+    x = x.detach()  # or, if the block before returned a view, the graph would depend on the view's base
     return cast(Tensor, region(rows, tokens, _varying(x, state, axes, context), residual, x, state, context))
 
 

@@ -51,7 +51,10 @@ class GuardCheck:
 
     def fits_call(self, local: Locals) -> bool:
         """Only for a module that fits."""
-        return _agrees(*self._varying, local) and all(self._shapes(local))
+        try:
+            return _agrees(*self._varying, local) and all(self._shapes(local))
+        except (AttributeError, IndexError):  # the trace saw a view, and this tensor has another base or none
+            return False
 
 
 def _agrees(evaluate: Callable[[Locals], Sequence[object]], expected: list[str], local: Locals) -> bool:
