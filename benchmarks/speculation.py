@@ -1,7 +1,8 @@
 """Decoding with and without speculation: `python benchmarks/speculation.py [SOURCE]`.
 
-The two engines take turns, and each reply is timed from its first token to its last. A reply that loops would flatter
-speculation, so it is left out, as is one that differs between the engines.
+Each reply is timed from its first token to its last. The two engines take turns token by token, so that a change in the
+machine's speed affects both. A reply that loops would flatter speculation, so it is left out, as is one that differs
+between the engines.
 
 A chat model answers in its own words. In the scripted tasks a logits processor dictates the reply, so they run on a
 spec with random weights too.
@@ -56,12 +57,11 @@ def chat_tasks() -> dict[str, list[Call]]:
         ],
         "editing": [
             ask(f"Correct the spelling mistakes in this letter, and keep everything else:\n\n{LETTER}"),
-            ask(f"Improve the punctuation of this text:\n\n{STORY}"),
             ask(f"Add comments to this Python function:\n\n```python\n{CODE}```"),
         ],
         "free text": [
-            ask("Why is the sky blue?"),
-            ask("What should I see on a first visit to Rome?"),
+            ask("Why is the sky blue?", temperature=0.7, seed=0),
+            ask("What should I see on a first visit to Rome?", temperature=0.7, seed=0),
             ask("Write a short story about a fox who finds a key.", temperature=0.7, seed=0),
             ask("Explain how vaccines work.", temperature=0.7, seed=0),
         ],
@@ -83,18 +83,29 @@ def scripted_tasks(vocab_size: int) -> dict[str, list[Call]]:
     edited = STORY
     for old, new in EDITS.items():
         edited = edited.replace(old, new)
-    return {"scripted edit of six words": [dictate(STORY, edited)], "scripted free text": [dictate(LETTER, STORY)]}
+    return {
+        "scripted quote": [dictate(f"{LETTER}\n\n", LETTER)],
+        "scripted edit of six words": [dictate(f"{STORY}\n\n", edited)],
+        "scripted free text": [dictate(LETTER, STORY)],
+    }
 
 
 def loops(reply: list[int]) -> bool:
-    """Whether over a tenth of its runs of eight tokens repeat an earlier one."""
-    runs = [tuple(reply[start : start + 8]) for start in range(len(reply) - 7)]
-    return len(set(runs)) < 0.9 * len(runs)
+    """Whether any run of ten tokens occurs twice."""
+    runs = [tuple(reply[start : start + 10]) for start in range(len(reply) - 9)]
+    return len(set(runs)) < len(runs)
 
 
-def seconds(engine: bl.Engine, call: Call) -> float:
-    times = [time.perf_counter() for _ in engine.stream(**call)]
-    return times[-1] - times[0]
+def seconds(engines: list[bl.Engine], call: Call) -> list[float]:
+    """The time that each engine takes after its first token."""
+    streams, spent = [engine.stream(**call) for engine in engines], [0.0] * len(engines)
+    pieces = [next(stream) for stream in streams]
+    while pieces[0] is not None:
+        for index, stream in enumerate(streams):
+            start = time.perf_counter()
+            pieces[index] = next(stream, None)
+            spent[index] += time.perf_counter() - start
+    return spent
 
 
 def main() -> None:
@@ -107,7 +118,7 @@ def main() -> None:
     options = parser.parse_args()
     is_trained = is_checkpoint(options.source)
     model = obtain(options.source, None, None, options.device, options.quantize, "bfloat16")
-    engines = [bl.Engine(model, 1, backend="inductor", speculate=way) for way in (None, "lookup")]
+    engines = [bl.Engine(model, 1, backend="inductor", prefix_cache_bytes=0, speculate=way) for way in (None, "lookup")]
     tasks = (chat_tasks() if is_trained and not options.scripted else {}) | scripted_tasks(model.spec.vocab_size)
 
     for task, calls in tasks.items():
@@ -117,7 +128,7 @@ def main() -> None:
             if loops(plain.token_ids) or plain.token_ids != drafted.token_ids:
                 print(f"  left out: {'the reply loops' if loops(plain.token_ids) else 'the replies differ'}")
                 continue
-            runs = [[seconds(engine, call) for engine in engines] for _ in range(options.repeats)]
+            runs = [seconds(engines, call) for _ in range(options.repeats)]
             medians = [statistics.median(own) for own in zip(*runs, strict=True)]
             accepted = f"{drafted.accepted_tokens} of {drafted.drafted_tokens} draft tokens accepted"
             print(f"  {len(plain.token_ids)} tokens, {accepted}: {medians[0] / medians[1]:.2f}x", flush=True)

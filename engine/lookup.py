@@ -9,7 +9,7 @@ from .prompts import Ids
 _LONGEST_SEARCH = 16  # tokens; a match of this length is followed without looking for a longer one
 _FIRST_HIT_RATES = (0.15, 0.3, 0.6, 0.8, 0.9)  # after matches of 1, 2-3, 4-7, 8-15 and more tokens
 _LEAST_MEMORY, _MOST_MEMORY = 6, 32  # a hit rate is a running mean over about so many guesses, at first and later
-_LEAST_CHANCE = 0.15  # a draft ends before the first token that is less likely than this to be accepted
+_LEAST_CHANCE = 0.05  # a draft ends before the first token that is less likely than this to be accepted
 
 
 class PromptLookup:

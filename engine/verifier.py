@@ -77,8 +77,9 @@ class Verifier:
             x, _ = runner.model.step(tokens, counts, runner._rows(0, rows), None, generated, calls=runner._calls)
         replayed = [call for call in calls if self._rollback.is_replayed(call.state)]
         self._replays[rows, width] = [self._with_kept_input(index, call) for index, call in enumerate(replayed)]
-        logits = runner.logits(x.reshape(size, 1, -1))  # as rows of one token, whose graph decoding has compiled
-        runner._sample(logits[:, 0], self._sampling.first(size), self._chosen[:size], greedy)
+        # The head gets a shape whose graph is compiled along with others: that of one prompt, or of a batch's decoding.
+        logits = runner.logits(x if rows == 1 else x.reshape(size, 1, -1))
+        runner._sample(logits.view(size, -1), self._sampling.first(size), self._chosen[:size], greedy)
         return logits.view(rows, width, -1)
 
     def _undo_step(self, rows: int, width: int) -> Tensor:

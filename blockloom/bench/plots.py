@@ -59,7 +59,7 @@ def write_plot(reports: Sequence["Report"], path: Path) -> None:
         names = list(map(printable, legend))
         columns = max(1, min(len(names), 110 // (max(map(len, names)) + 8)))
         figure.legend(list(legend.values()), names, loc="outside lower center", ncols=columns)
-        machine = f"{reports[0].machine}, {reports[0].threads} threads"
+        machine = reports[0].hardware
         figure.suptitle(machine if len(reports) > 1 else printable(f"{reports[0].model} on {machine}"))
         save_plot(figure, path)
 

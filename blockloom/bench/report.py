@@ -52,6 +52,10 @@ class Report:
     breakdown: dict[str, dict[str, float]] | None = None
     loads: list[LoadResult] = field(default_factory=list)
 
+    @property
+    def hardware(self) -> str:
+        return f"{self.machine}, {self.threads} {'thread' if self.threads == 1 else 'threads'}"
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

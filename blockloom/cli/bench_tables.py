@@ -31,7 +31,7 @@ def print_reports(reports: Sequence["Report"]) -> None:
 
 def _print_one(report: "Report") -> None:
     limits = report.limits
-    print(plain(f"{report.model} on {report.machine}, {report.threads} threads\n"))
+    print(plain(f"{report.model} on {report.hardware}\n"))
     held = (
         f"weights {size(report.weight_bytes)}, cache {size(report.cache_bytes)}, runtime {size(report.runtime_bytes)}"
     )
@@ -71,7 +71,7 @@ def _print_one(report: "Report") -> None:
 def _print_designs(reports: Sequence["Report"]) -> None:
     first = reports[0]
     limits = f"{first.limits.bandwidth / 1e9:,.1f} GB/s, {first.limits.matmul_rate / 1e9:,.0f} GFLOP/s"
-    print(f"{first.machine}, {first.threads} threads, {limits}\n")
+    print(f"{first.hardware}, {limits}\n")
     designs = [(r.model, r.results[0].setting, size(r.weight_bytes), f"{r.compile_seconds:.1f} s") for r in reports]
     print_table(designs, ("design", "setting", "weights", "compile time"), [2, 3])
     print()

@@ -122,6 +122,22 @@ def _engine_equals_the_model(spec: ModelSpec, batch: ModelInputs, draw: Draw) ->
     assert_close(logits[batch.attention_mask], model(**batch.inputs()).logits[batch.attention_mask], _EXACT)
 
 
+def _speculation_changes_nothing(spec: ModelSpec, batch: ModelInputs, draw: Draw) -> None:
+    """The reply repeats one token, which invites drafts. Then another token rejects them."""
+    model, inputs, reply = _model(spec), batch.alone(0), [1] * 7 + [2] + [1] * 6
+    start = inputs["input_ids"].shape[1]
+
+    def dictate(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return scores.index_fill(1, torch.tensor(reply[ids.shape[1] - start]), 1e9)
+
+    logprobs = []
+    for speculate in (None, "lookup"):
+        engine = Engine(model, 1, batch.entries + len(reply), "eager", prefix_cache_bytes=0, speculate=speculate)
+        (result,) = engine.complete(**inputs, max_new_tokens=len(reply), logits_processor=dictate, ignore_eos=True)
+        logprobs.append(torch.tensor(result.logprobs, dtype=torch.float64))
+    assert_close(logprobs[1], logprobs[0], _EXACT)
+
+
 def _compiled_equals_eager(spec: ModelSpec, batch: ModelInputs, draw: Draw) -> None:
     model = _model(spec, torch.float32)
     engine = Engine(model, 3, 12, "inductor")
@@ -141,6 +157,7 @@ PROPERTIES = {
         Property(_fast_ops_equal_the_reference),
         Property(_gradients_equal_the_reference, examples=5),
         Property(_engine_equals_the_model, examples=10),
+        Property(_speculation_changes_nothing, examples=2),
         Property(_compiled_equals_eager, examples=2, compiles=True),
         Property(_compiled_gradients_equal_the_reference, examples=1, compiles=True),
     )

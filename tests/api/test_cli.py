@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from drafts import forced_drafts
 from tiny import mixture, random_model
 
 import blockloom as bl
@@ -71,6 +72,15 @@ def test_generate_prints_what_the_engine_gives(run, checkpoint, monkeypatch):
     assert json.loads(run("generate", checkpoint, "--prompt", "-", "--json", *options))["text"] == expected
     ids = run("generate", checkpoint, "--ids", "1,2", "-n", 4, *EAGER)
     assert list(map(int, ids.split())) == engine.generate([[1, 2]], 4)[0, 2:].tolist()
+
+
+def test_generate_speculates_if_asked(run, checkpoint):
+    arguments = "generate", checkpoint, "--ids", "1,2", "-n", 12, *EAGER
+    expected = run(*arguments)
+    with forced_drafts([[1, 2]], [list(map(int, expected.split()))]) as offered:
+        assert run(*arguments, "--speculate", "lookup") == expected
+    assert next(offered) > 1
+    assert 'must be "lookup"' in run(*arguments, "--speculate", "model", status=2)
 
 
 def test_generate_takes_a_spout_and_fills_masks(run, checkpoint, tmp_path):

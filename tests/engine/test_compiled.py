@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from drafts import assert_drafts_change_nothing
 from tiny import mixed_batch, mixture, random_model, runner_of, stack, tokens
 from torch._dynamo.utils import counters
 
@@ -57,6 +58,12 @@ class TestOneMixture:
         for _ in range(3):
             assert torch.equal(engine.generate(**batch.inputs(), max_new_tokens=9), expected)
             engine.generate(tokens(3, 11), 20)
+
+    def test_replayed_steps_verify_drafts_and_undo_them(self, model):
+        eager, engine = bl.Engine(model, 3, 80, "eager"), bl.Engine(model, 3, 80, "inductor", speculate="lookup")
+        assert_drafts_change_nothing(eager, engine, tokens(1, 5).tolist(), 50, widths=(4, 1, 8), wrong_every=4)
+        runner = runner_of(engine)
+        assert runner.capture is None or runner.steps["undo", 1, 8].captured is not None
 
     def test_results_outlive_later_replays(self, model):
         engine, prompt = bl.Engine(model, 2, 80, "inductor"), tokens(2, 5)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from drafts import assert_drafts_change_nothing
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tiny import KINDS, mixed_batch, mixture, random_model, runner_of, tokens
@@ -71,6 +72,11 @@ def test_no_request_leaves_a_trace(engine, model):
     first, _, again = (engine.generate(ids, 10, temperature=0).cpu() for ids in (a, b, a))
     assert torch.equal(first, again)
     assert torch.equal(first[:, 6:], reference(model, input_ids=first)[:, 5:-1].argmax(-1))
+
+
+def test_speculation_changes_nothing(cuda, engine, model):
+    speculating = engine_for(model, cuda, speculate="lookup")
+    assert_drafts_change_nothing(engine, speculating, tokens(3, 5).tolist(), 35, widths=(4, 1), wrong_every=4)
 
 
 def test_results_survive_later_replays(engine, model):

@@ -10,7 +10,10 @@ from blockloom.engine.verifier import MAX_TOKENS
 
 @contextlib.contextmanager
 def forced_drafts(prompts, replies, widths=(4, 16, 2, 1, 8), wrong_every=5):
-    """Steps take the `widths` in turn. Drafts are the known `replies`, with every so-manyth draft token made wrong."""
+    """Steps take the `widths` in turn. Drafts are the known `replies`, with every so-manyth draft token made wrong.
+
+    Yields the counter, from 1, of the draft tokens.
+    """
     known = {tuple(prompt): reply for prompt, reply in zip(prompts, replies, strict=True)}
     turns, drafted = itertools.cycle(widths), itertools.count(1)
 
@@ -36,4 +39,18 @@ def forced_drafts(prompts, replies, widths=(4, 16, 2, 1, 8), wrong_every=5):
         mock.patch.object(speculation, "PromptLookup", Oracle),
         mock.patch.object(speculation.Speculator, "_best_width", next_width),
     ):
-        yield
+        yield drafted
+
+
+def assert_drafts_change_nothing(plain, speculating, prompts, count, **forcing):
+    """Both engines sample the same replies, although some draft tokens were accepted and some rejected."""
+    options = {"temperature": 2.0, "seed": 0}
+    expected = [result.token_ids for result in plain.complete(prompts, count, **options)]
+    with forced_drafts(prompts, expected, **forcing):
+        results = speculating.complete(prompts, count, **options)
+    assert [result.token_ids for result in results] == expected
+    assert_some_rejected(results)
+
+
+def assert_some_rejected(results):
+    assert 0 < sum(result.accepted_tokens for result in results) < sum(result.drafted_tokens for result in results)

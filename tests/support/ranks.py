@@ -16,6 +16,7 @@ from unittest import mock
 
 import pytest
 import torch
+from drafts import assert_drafts_change_nothing
 from tiny import mixed_batch, mixture, runner_of, tokens, wired
 
 import blockloom as bl
@@ -129,6 +130,13 @@ def logits_and_tokens_equal_one_process(folder):
             actual, expected = (engine.generate(tokens(3, 5), 6, **settings) for engine in engines(part, whole))
             assert torch.equal(actual, expected)
         assert_close(*(engine.score(tokens(4, 9)).log_likelihoods for engine in engines(part, whole)), 1e-9)
+
+
+@check
+def speculation_equals_one_process(folder):
+    (plain,) = engines(bl.load(folder / "native"))
+    (speculating,) = engines(bl.load(folder / "native", tensor_parallel=2), speculate="lookup")
+    assert_drafts_change_nothing(plain, speculating, tokens(2, 5).tolist(), 12)
 
 
 @check
