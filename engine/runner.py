@@ -26,6 +26,9 @@ from .sampling import GREEDY, SamplingRow, sample
 _KEPT_STEPS = 64  # on a CPU, where each number of rows has its own; each holds some activations
 _MULTI_STEP = 8  # the decode steps that an accelerator takes before the host looks at their tokens
 _SHORT_CHUNK = 64  # tokens over all rows; up to here, calling each layer from Python would take much of the time
+# A GPU outruns Python for longer. Its chunks are padded to a few widths, and only so many are captured.
+_GPU_WIDTHS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
+_GPU_CHUNK_GRAPHS = 64
 
 
 class InputBuffer:
@@ -39,7 +42,7 @@ class InputBuffer:
     def write(self, rows: Sequence[object] | np.ndarray) -> None:
         self._array[: len(rows)] = rows
         if self.tensor is not self._host:
-            self.tensor.copy_(self._host)
+            self.tensor.copy_(self._host, non_blocking=True)  # CUDA copies unpinned memory aside before it returns
 
     def first(self, rows: int) -> Tensor:
         return self.tensor[:rows].detach()  # or a compiler would trace the whole tensor
@@ -56,7 +59,7 @@ class ModelRunner:
         self.rounds_rows = device.type != "cpu"  # up to a power of two, so that few steps are captured
         self.multi_step = 1 if device.type == "cpu" else _MULTI_STEP
         self.capture = self._capture_class()
-        self.steps: dict[Hashable, CapturedStep] = {}  # the least recently used first
+        self.steps: dict[tuple[Hashable, ...], CapturedStep] = {}  # the least recently used first
 
         self._calls = CompiledCalls(model, compiler, max_length, compile_embedding=True)
         self._long_chunk_calls = CompiledCalls(model, compiler, max_length, compile_embedding=False)
@@ -103,18 +106,31 @@ class ModelRunner:
             prefix = torch.as_tensor(_padded(prefixes, length) != 0, device=device)
             return self._run_chunk(slot, tokens, torch.tensor(counts, device=device), prefix, last_only=False)
 
-        multiple = 16 if length > 8 else 4  # the kernels take tokens in such groups, so these pads cost next to nothing
-        width = -(-length // multiple) * multiple
-        if not self.capture or slot > 0 or rows * width > _SHORT_CHUNK or width > self.cache.max_length:
+        width = self._captured_width(slot, rows, length)
+        if width is None:
             tokens = torch.as_tensor(_padded(chunks, length), device=device)
             return self._run_chunk(slot, tokens, torch.tensor(counts, device=device), None, last_only)
 
         if width not in self._chunks:
-            self._chunks[width] = InputBuffer((_SHORT_CHUNK // width, width), torch.int64, device)
+            self._chunks[width] = InputBuffer((self.cache.batch_size, width), torch.int64, device)
         self._chunks[width].write(_padded(chunks, width))
         self._counts.write(counts)
         self._generated.write([False] * rows)
-        return self._replay(("prefill", rows, width), partial(self._short_chunk_step, rows, width), rows)
+        step = partial(self._short_chunk_step, slot, rows, width)
+        return self._replay(("prefill", slot, rows, width), step, rows, slot)
+
+    def _captured_width(self, slot: int, rows: int, length: int) -> int | None:
+        """The width to which a chunk is padded, if its step is worth capturing."""
+        if self.rounds_rows:
+            width = next((width for width in _GPU_WIDTHS if width >= length), length)
+            graphs = {key for key, step in self.steps.items() if step.captured and key[0] == "prefill"}
+            has_room = len(graphs) < _GPU_CHUNK_GRAPHS or ("prefill", slot, rows, width) in graphs
+            is_short = has_room and rows * width <= _GPU_WIDTHS[-1]
+        else:
+            multiple = 16 if length > 8 else 4  # the kernels take tokens in such groups, so these pads cost little
+            width = -(-length // multiple) * multiple
+            is_short = slot == 0 and rows * width <= _SHORT_CHUNK
+        return width if self.capture and is_short and width <= self.cache.max_length else None
 
     def choose(self, hidden: Sequence[Tensor], sampling: Sequence[SamplingRow]) -> tuple[list[int], Tensor]:
         """The token that follows each of these outputs [W] of the last layer, and the logits [B, 1, V]."""
@@ -176,18 +192,18 @@ class ModelRunner:
     def _decode_logits(self, tokens: Tensor) -> Tensor:
         return self.logits(self._run_buffered(tokens))
 
-    def _short_chunk_step(self, rows: int, width: int) -> Tensor:
-        return self._run_buffered(self._chunks[width].first(rows))
+    def _short_chunk_step(self, slot: int, rows: int, width: int) -> Tensor:
+        return self._run_buffered(self._chunks[width].first(rows), slot)
 
     def _choose_step(self, rows: int, greedy: bool) -> Tensor:
         logits = self.logits(self._last_hidden[:rows])
         self._sample(logits[:, 0], self._sampling.first(rows), self._chosen[:rows], greedy)
         return logits
 
-    def _run_buffered(self, tokens: Tensor) -> Tensor:
+    def _run_buffered(self, tokens: Tensor, slot: int = 0) -> Tensor:
         rows = len(tokens)
         counts, generated = self._counts.first(rows), self._generated.first(rows).unsqueeze(1).detach()
-        x, _ = self.model.step(tokens, counts, self._rows(0, rows), None, generated, calls=self._calls)
+        x, _ = self.model.step(tokens, counts, self._rows(slot, rows), None, generated, calls=self._calls)
         return self.model.to_device(x, self.model.device)
 
     def _run_chunk(self, slot: int, tokens: Tensor, counts: Tensor, prefix: Tensor | None, last_only: bool) -> Tensor:
@@ -213,8 +229,8 @@ class ModelRunner:
             self._views[slot, count] = self.cache.rows(slot, slot + count)
         return self._views[slot, count]
 
-    def _replay(self, key: Hashable, step: Step, advanced_rows: int) -> Tensor:
-        """Run a step through its capture. It advances the first `advanced_rows` rows of the cache."""
+    def _replay(self, key: tuple[Hashable, ...], step: Step, advanced_rows: int, slot: int = 0) -> Tensor:
+        """Run a step through its capture. It advances `advanced_rows` rows of the cache, from `slot` on."""
         if not self.capture:
             return step()
         if self._threads != torch.get_num_threads():  # a recording holds a share of the work for each thread
@@ -222,7 +238,7 @@ class ModelRunner:
             self.steps.clear()
         captured = self.steps.pop(key, None)
         if captured is None:
-            cache = self._rows(0, advanced_rows)
+            cache = self._rows(slot, advanced_rows)
             state = [self._chosen, cache.lengths, *cache.recurrent_tensors()]
             captured = CapturedStep(step, state, self.capture, self._agree, lambda: self.compiler.uncompiled_calls)
             if len(self.steps) >= _KEPT_STEPS and not self.rounds_rows:

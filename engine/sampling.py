@@ -6,7 +6,8 @@ from torch import Tensor
 from blockloom.blocks.cpu.deferral import deferrable
 from blockloom.blocks.cpu.runtime import launch, parts_for
 from blockloom.blocks.cpu.target import LANES
-from blockloom.blocks.ops.dispatch import fits_cpu_kernels, upcast
+from blockloom.blocks.gpu import ops as gpu
+from blockloom.blocks.ops.dispatch import fits_cpu_kernels, fits_gpu_kernels, upcast
 
 SamplingRow = tuple[float, float, float, float, float]
 """Temperature, top-k, top-p and min-p, which are applied in that order, and noise that is uniform in [0, 1)."""
@@ -20,13 +21,16 @@ def sample(logits: Tensor, settings: Tensor, out: Tensor, greedy: bool = False) 
 
     Tokens that tie are kept or dropped together. The noise picks from the kept tokens' cumulative probabilities, in
     order of id. A row that holds NaN or +inf, or nothing but -inf, gets -1. `greedy` promises that every temperature is
-    zero, which spares the sort.
+    zero, which spares the reference its sort. The kernels never sort.
     """
     if fits_cpu_kernels(logits, settings):
         rows, size = logits.shape
         parts, padded = min(rows, parts_for(rows * size, 2**14)), -(-size // LANES) * LANES
         work = logits.new_empty(parts, 2, padded), logits.new_empty(parts, padded, dtype=torch.int32), padded
         launch(f"{__package__}.sampling_kernel:sample", parts, logits.contiguous(), rows, size, settings, *work, out)
+        return
+    if fits_gpu_kernels(logits, settings):
+        gpu.sample(logits, settings, out)
         return
     logits = upcast(logits)
     best = logits.amax(-1, keepdim=True)

@@ -173,7 +173,9 @@ def _checksum(tensor: Tensor) -> Tensor:
         sums = words.new_zeros(parts_for(len(words), 2**15), dtype=torch.int64)
         launch(f"{__package__}.checksum_kernel:weighted_sum", len(sums), words, len(words), sums)
         return sums
-    runs = words.view(-1, math.gcd(len(words), 64)).sum(1)  # this misses only values that move within a run
+    if len(words) % 2 == 0 and words.storage_offset() % 2 == 0:
+        words = words.view(torch.int64)  # a sum of narrower integers would first copy them all
+    runs = words.view(-1, math.gcd(len(words), 32)).sum(1)  # this misses only values that move within a run
     return (runs * torch.arange(1, 2 * len(runs), 2, device=runs.device)).sum(0, keepdim=True)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .loading import read
+from .functions import read
 
 
 @triton.jit

@@ -10,7 +10,7 @@ of float16 and the range that a state needs, so they serve only 16-bit models.
 import triton
 import triton.language as tl
 
-from .loading import read
+from .functions import read
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -3,8 +3,6 @@
 The choice depends on shapes alone, and no value comes back to the host, so a CUDA graph can capture every op.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -50,7 +48,7 @@ def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None) -> No
 def scan(out: Tensor, *arguments: Tensor) -> None:
     """`selective_scan`."""
     state, counts = arguments[8:]
-    tile = tiles.scan(out.shape[1], *state.shape[1:])
+    tile = tiles.scan(*out.shape[:2], *state.shape[1:])
     _launch_scan("scan", tile, arguments, state, *state.stride(), counts.contiguous(), out, None)
 
 
@@ -84,37 +82,9 @@ def _launch_scan(kernel: str, tile: tiles.Tile, arguments: tuple[Tensor, ...], *
     runtime.launch(f"scan:{kernel}", grid, *inputs, *weights, *rest, tokens, N=len(weights[0]), D=channels, **tile)
 
 
-@op(
-    "(Tensor q, Tensor keys, Tensor values, Tensor kv_end, Tensor counts, Tensor? kv_start, int sinks) -> Tensor",
-    lambda q, *_: q.new_empty(q.shape),
-)
-def attention(
-    out: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    kv_end: Tensor,
-    counts: Tensor,
-    kv_start: Tensor | None,
-    sinks: int,
-) -> None:
-    """`attention`."""
-    (rows, tokens, heads, size), (_, groups, entries, _) = q.shape, keys.shape
-    queries = tokens * heads // groups
-    tile = tiles.attention(queries, size, max(q.itemsize, keys.itemsize, values.itemsize))
-    programs = rows * groups * ceil_div(queries, tile["QUERIES"])
-    splits = tiles.attention_splits(programs, entries)
-    parts, log_sums = out, None
-    if splits > 1:
-        parts = q.new_empty(rows * tokens * heads, splits, size, dtype=torch.float32)
-        log_sums = parts.new_empty(parts.shape[:2])
-
-    caches = [cache if cache.stride(-1) == 1 else cache.contiguous() for cache in (keys, values)]
-    inputs = *strided(q, inner=2), *(item for cache in caches for item in (cache, *cache.stride()[:3]))
-    bounds = [None if bound is None else bound.expand(rows, tokens).contiguous() for bound in (kv_end, kv_start)]
-    rest = counts.contiguous(), parts, log_sums, rows, tokens, entries
-    sizes = {"GROUPS": groups, "SHARE": heads // groups, "SIZE": size, "SCALE": math.log2(math.e) * size**-0.5}
-    runtime.launch("attention:attend", (programs, splits), *inputs, *bounds, *rest, SINKS=sinks, **sizes, **tile)
-    if splits > 1:
-        shape = {"SIZE": size, "SPLITS": cover(splits), "WIDTH": tile["WIDTH"], "num_warps": 8 if splits > 32 else 4}
-        runtime.launch("attention:merge", (len(parts),), parts, log_sums, out, splits, **shape)
+def sample(logits: Tensor, settings: Tensor, out: Tensor) -> None:
+    """The engine's `sample`, into a contiguous `out`. No compiler traces it, so it need not be an op."""
+    rows, size = logits.shape
+    with torch.cuda.device_of(logits):
+        operands = *strided(logits), settings.contiguous(), out
+        runtime.launch("sampling:sample", (rows,), *operands, V=size, **tiles.sampling(size))

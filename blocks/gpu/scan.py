@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from .loading import read
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from .functions import LOG2_E, read
 
 
 @triton.jit
@@ -42,7 +40,7 @@ def scan(
     state += row * row_stride + n.to(tl.int64)[:, None] * state_stride + d.to(tl.int64) * channel_stride
     count = tl.load(counts + row)
     h = read(state, cells & (count > 0))  # [STATES, CHANNELS]; an idle row's state is neither read nor written
-    a = -tl.exp(read(a_log + n[:, None] * D + d, cells)) * _LOG2_E
+    a = -tl.exp(read(a_log + n[:, None] * D + d, cells)) * LOG2_E
     skip_weight, bias = read(skip + d, d < D), read(dt_bias + d, d < D)
 
     for start in tl.range(0, tokens, CHUNK, num_stages=3 if CHUNK > 1 else 1):
@@ -109,10 +107,10 @@ def backward(
         d_y = d_gated * gates * sigmoid
 
         drive = (step * inputs)[:, None, :] * b_t
-        decay, states = tl.associative_scan((tl.exp2(step[:, None, :] * a * _LOG2_E), drive), 0, _compose)
+        decay, states = tl.associative_scan((tl.exp2(step[:, None, :] * a * LOG2_E), drive), 0, _compose)
         states += decay * read(starts + ((row * chunks + chunk) * N + n[:, None]) * D + d, cells)[None, :, :]
         # The states' gradients obey the same recurrence, reversed, with each decay moved one token earlier.
-        later = tl.exp2(next_step[:, None, :] * a * _LOG2_E)
+        later = tl.exp2(next_step[:, None, :] * a * LOG2_E)
         later, d_states = tl.associative_scan((later, d_y[:, None, :] * c_t), 0, _compose, reverse=True)
         d_states += later * d_next[None, :, :]
         d_next = tl.sum(tl.where((t == 0)[:, None, None], d_states, 0.0), 0)

@@ -43,10 +43,15 @@ def multiply(pairs: int, experts: int, n: int, itemsize: int) -> Tile:
     return {"PAIRS": rows, "OUTPUTS": outputs, "DEPTH": 128, "num_warps": 4, "num_stages": 3 if rows == 64 else 4}
 
 
-def scan(tokens: int, states: int, channels: int) -> Tile:
-    """A prompt's program is one warp: more would each repeat the time steps, and pass sums through shared memory."""
+def scan(rows: int, tokens: int, states: int, channels: int) -> Tile:
+    """A prompt's program is one warp: more would each repeat the time steps, and pass sums through shared memory.
+
+    With too few channels for a warp on each of a processor's four schedulers, each warp takes half as many.
+    """
     chunk, cells, warps = (1, 1024, 4) if tokens == 1 else (8, 256, 1)
-    width = cover(channels, 1, cells // cover(states))
+    if tokens > 1 and rows * channels * cover(states) < 4 * PROCESSORS * cells:
+        cells //= 2
+    width = cover(channels, 1, max(1, cells // cover(states)))
     return {"CHUNK": chunk, "STATES": cover(states), "CHANNELS": width, "num_warps": warps}
 
 
@@ -56,12 +61,16 @@ def attention(queries: int, size: int, itemsize: int) -> Tile:
     row_bytes = max(width, 128) * itemsize
     most, keys = (2**15 // row_bytes, 2**14 // row_bytes) if itemsize == 2 else (16, 16)
     rows = cover(queries, 16, most)
-    return {"QUERIES": rows, "KEYS": keys, "WIDTH": width, "num_warps": 8 if rows == 128 else 4, "num_stages": 2}
+    warps, stages = 8 if rows * max(width, 128) > 2**13 else 4, 1 if row_bytes > 1024 else 2
+    return {"QUERIES": rows, "KEYS": keys, "WIDTH": width, "num_warps": warps, "num_stages": stages}
 
 
-def attention_splits(programs: int, entries: int) -> int:
-    """Into how many parts to cut the keys, so that a few queries still occupy the card."""
-    return max(1, min(2 * PROCESSORS // programs, entries // 128, 128))
+def attention_splits(programs: int, entries: int, size: int) -> int:
+    """Into how many parts to cut the keys, so that a few queries still occupy the card.
+
+    One program merges all of a query's parts, in registers.
+    """
+    return max(1, min(2 * PROCESSORS // programs, entries // 128, 128, 2**15 // cover(size)))
 
 
 def training_scan(states: int, channels: int) -> Tile:
@@ -86,5 +95,11 @@ def within_chunks(depth: int) -> Tile:
 
 
 def across_chunks(depth: int, width: int, decays: int) -> Tile:
-    """With a decay for each channel, shared memory has no room to load the next chunk early."""
-    return within_chunks(depth) | {"COLUMNS": cover(width, 16, 64), "num_stages": 2 if decays == 1 else 1}
+    """Narrow slices again. With a decay for each channel, shared memory has no room to load the next chunk early."""
+    return within_chunks(depth) | {"COLUMNS": cover(width, 16, 32), "num_stages": 2 if decays == 1 else 1}
+
+
+def sampling(size: int) -> Tile:
+    """One program takes a whole row, so it is a large one."""
+    block = cover(size, 32, 8192)
+    return {"BLOCK": block, "num_warps": cover(block // 512)}

@@ -15,7 +15,8 @@ from ..cpu import attention_op as cpu
 from ..cpu.deferral import deferrable
 from ..cpu.ops import MAX_SCRATCH_SIZE
 from ..cpu.training import attention_ops as cpu_training
-from ..gpu import ops as gpu
+from ..gpu import attention_ops as gpu
+from ..gpu.ops import MAX_SIZE
 from ..opaque import as_rows
 from .attention_portable import portable_attention
 from .attention_reference import PLAIN_SOFTMAX, Softmax, Visible, apply_weights, attention_weights, real_tokens
@@ -63,8 +64,9 @@ def attention(
                 return cpu.attention(*_dense(q, keys, values, visible, softmax)).view(q.shape)
             if trains_on_cpu(q, stored=[keys, values, *learned]) and not torch.is_autocast_enabled("cpu"):
                 return _kernels(*_dense(q, keys, values, visible, softmax))[0].view(q.shape)
-        if q.shape[-1] <= gpu.MAX_SIZE and softmax.is_plain and fits_gpu_kernels(q, keys, values):
-            return gpu.attention(q, keys, values, *visible)
+        if (size := q.shape[-1]) <= MAX_SIZE and fits_gpu_kernels(q, keys, values, *learned):
+            cap = softmax.score_cap or 0.0
+            return gpu.attention(q, keys, values, *visible, cap, softmax.sink_logits, size**-0.5, size)
     if wants_reference():
         return apply_weights(F.dropout(attention_weights(q, keys, visible, softmax), dropout), values, visible)
     return portable_attention(q, keys, values, visible, softmax, dropout, window)

@@ -16,10 +16,11 @@ from torch import Tensor
 from ..cpu import latent_attention_op as cpu
 from ..cpu.deferral import deferrable
 from ..cpu.latent_attention_op import expanding_pays
+from ..gpu import attention_ops as gpu
 from ..opaque import as_rows
 from .attention import attention, bounds_agree
 from .attention_reference import Visible, entries_read, filled_entries
-from .dispatch import fits_cpu_kernels, is_plain_training, needs_fixed_shapes, wants_reference
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, is_plain_training, needs_fixed_shapes, wants_reference
 
 
 @deferrable(seconds=5)
@@ -74,8 +75,18 @@ def _expanded(q: Tensor, latents: Tensor, up: Tensor, visible: Visible, dropout:
 def _absorbed(q: Tensor, latents: Tensor, up: Tensor, visible: Visible, dropout: float) -> Tensor:
     up_k, up_v = _split(q, latents, up)
     _, own_channels, rank = up_k.shape
-    q = q * (latents.shape[-1] / q.shape[-1]) ** 0.5  # `attention` will divide by the root of an entry's size
     absorbed = torch.einsum("bthn,hnr->bthr", q[..., :own_channels], up_k)
     absorbed = torch.cat([absorbed, q[..., own_channels:].to(absorbed.dtype)], dim=-1)
-    y = attention(absorbed, latents, latents, *visible, dropout=dropout)
-    return torch.einsum("bthr,hpr->bthp", y[..., :rank], up_v)
+    if not dropout and _suits_gpu(absorbed, latents, rank, visible):
+        y = gpu.attention(absorbed, latents, None, *visible, 0.0, None, q.shape[-1] ** -0.5, rank)
+    else:
+        absorbed = absorbed * (latents.shape[-1] / q.shape[-1]) ** 0.5  # `attention` divides by the root of the former
+        y = attention(absorbed, latents, latents, *visible, dropout=dropout)[..., :rank]
+    return torch.einsum("bthr,hpr->bthp", y, up_v)
+
+
+def _suits_gpu(absorbed: Tensor, latents: Tensor, rank: int, visible: Visible) -> bool:
+    if not fits_gpu_kernels(absorbed, latents) or latents.ndim != 4 or latents.shape[1] != 1:
+        return False
+    is_small = 0 < rank <= gpu.MAX_LATENT_SIZE and 0 <= latents.shape[3] - rank <= gpu.MAX_EXTRA_SIZE
+    return is_small and absorbed.shape[3] == latents.shape[3] and bounds_agree(absorbed, latents, visible)

@@ -33,7 +33,7 @@ def linear_attention(
     The outputs for the pads after those tokens are finite but meaningless.
     """
     shapes_agree = _shapes_agree(q, k, v, log_decay, rate, state, counts)
-    sized_for_gpu = shapes_agree and log_decay.ndim == 3 and state.shape[2] <= MAX_SIZE and state.is_contiguous()
+    sized_for_gpu = shapes_agree and state.shape[2] <= MAX_SIZE and state.is_contiguous()
     if sized_for_gpu and state.dtype == torch.float32 and fits_gpu_kernels(state, q, k, v, log_decay, rate):
         return gpu.linear_attention(q, k, v, log_decay, rate, state, counts, delta)
     inputs = [tensor.to(state.dtype) for tensor in (q, k, v, log_decay, rate)]

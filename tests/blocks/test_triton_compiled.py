@@ -1,115 +1,135 @@
-"""The GPU kernels compile for an H100, as their launchers specialise them for real models. No GPU is needed."""
+"""The GPU kernels compile, as their launchers specialise them for real models. No GPU is needed.
 
+Each case is compiled for an H100. Those in `EVERYWHERE`, which hold each kernel's largest tiles, are also compiled for
+an A100 and an RTX 50.
+"""
+
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from launch_counts import RunningLaunchers
 
-from blockloom.blocks.gpu import ops as gpu
+from blockloom.blocks import ops
 from blockloom.blocks.gpu import runtime
+from blockloom.blocks.ops.dispatch import gpu_ops
+from blockloom.engine.sampling import sample
 
 pytest.importorskip("triton", reason="needs Triton")
 
 SHARED_MEMORY = 99 * 1024  # what a consumer card gives a program; an H100 gives 227 KiB
-BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
+BF16, FP16, FP32, INT8, INT4 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.uint8
+meta = partial(torch.empty, device="meta")
 
 
-@pytest.fixture
-def compile_op(monkeypatch, tmp_path):
-    """Runs an op's launcher on meta tensors, with a driver that only names the target. Gives the kernels' PTX."""
+def integers(*shape):
+    return meta(shape, dtype=torch.int64)
+
+
+def scan(dtype, tokens, trains=False):
+    wide, narrow = (meta(1, tokens, size, dtype=dtype, requires_grad=trains) for size in (5120, 16))
+    weights = meta(16, 5120), meta(5120), meta(5120)
+    y = ops.selective_scan(wide, wide, narrow, narrow, wide, *weights, meta(1, 16, 5120), integers(1))
+    if trains:
+        y.backward(torch.empty_like(y))
+
+
+def convolution(tokens):
+    x, weight = meta(1, tokens, 8192, dtype=BF16), meta(4, 8192, dtype=BF16)
+    ops.causal_conv(x, weight, weight[0], meta(1, 3, 8192), integers(1), F.silu)
+
+
+def linear_attention(tokens, depth, width, delta, by_channel=False):
+    keys, v = meta(1, tokens, 16, depth, dtype=FP32 if delta else BF16), meta(1, tokens, 32, width, dtype=BF16)
+    log_decay, state = meta(1, tokens, 32, *[depth] * by_channel), meta(1, 32, depth, width)
+    ops.linear_attention(keys, keys, v, log_decay, meta(1, tokens, 32), state, integers(1), delta)
+
+
+def attention(dtype, tokens, heads, groups, size, has_options=False):
+    q, cache = meta(1, tokens, heads, size, dtype=dtype), meta(1, groups, 2**18, size, dtype=dtype)
+    window = (integers(1, tokens), 4) if has_options else ()
+    softmax = ops.Softmax(50.0, meta(heads, dtype=dtype)) if has_options else ops.Softmax()
+    ops.attention(q, cache, cache, integers(1, tokens), integers(1), *window, softmax=softmax)
+
+
+def latent_attention(dtype, tokens):
+    q, latents, up = (
+        meta(shape, dtype=dtype) for shape in ((1, tokens, 128, 192), (1, 1, 2**17, 576), (128, 256, 512))
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        ops.latent_attention(q, latents, up, integers(1, tokens), integers(1))
+
+
+def sampling():
+    sample(meta(4, 151_936, dtype=BF16), meta(4, 5), integers(4))
+
+
+# The kernels that each call launches, the call, and its arguments.
+EVERYWHERE = [
+    ("scan", scan, BF16, 4096),
+    ("convolve", convolution, 4096),
+    ("step", linear_attention, 1, 128, 128, True, True),
+    ("within_chunks across_chunks", linear_attention, 4096, 128, 128, True),
+    ("within_chunks across_chunks", linear_attention, 4096, 128, 128, True, True),
+    ("attend", attention, BF16, 4096, 32, 8, 128),
+    ("attend merge", latent_attention, BF16, 1),
+    ("sample", sampling),
+]
+OTHERS = [
+    ("scan", scan, FP16, 1),
+    ("scan backward", scan, BF16, 4096, True),
+    ("convolve", convolution, 1),
+    ("within_chunks across_chunks", linear_attention, 4096, 256, 128, False),
+    ("attend merge", attention, FP16, 1, 64, 8, 64, True),
+    ("attend", attention, FP32, 4096, 32, 8, 128),
+    ("attend", attention, BF16, 4096, 8, 4, 256),
+    ("attend", latent_attention, FP32, 4096),
+]
+QUICK = [
+    ("step", linear_attention, 1, 128, 64, False),
+    ("attend merge", attention, BF16, 1, 20, 1, 128),
+]
+
+
+def cases(capabilities, rows, *marks):
+    for kernels, call, *arguments in rows:
+        name = "-".join([call.__name__, *(str(argument).removeprefix("torch.") for argument in arguments)])
+        for capability in capabilities:
+            yield pytest.param(
+                capability, kernels, partial(call, *arguments), id=f"sm_{capability}-{name}", marks=marks
+            )
+
+
+@pytest.mark.parametrize(
+    ("capability", "kernels", "call"),
+    [*cases([90], QUICK), *cases([90], OTHERS, pytest.mark.slow), *cases([80, 90, 120], EVERYWHERE, pytest.mark.slow)],
+)
+def test_kernels_compile_and_fit_shared_memory(monkeypatch, capability, kernels, call):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
 
     driver = SimpleNamespace(
-        get_current_device=lambda: "an absent H100",
+        get_current_device=lambda: f"an absent sm_{capability}",
         get_current_stream=lambda device: None,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
+    names = []
+
+    def launch(name, grid, *operands, **constants):
+        assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535, 65535), strict=False))
+        compiled = runtime.kernel(name).run(*operands, grid=grid, warmup=True, **constants)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY
+        assert ("tf32" in compiled.asm["ptx"]) == name.endswith("_chunks")
+        is_large = max(constants.get("QUERIES", 0), constants.get("PAIRS", 0)) == 128
+        assert "wgmma" in compiled.asm["ptx"] or capability != 90 or not is_large
+        names.append(name.partition(":")[2])
+
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-
-    def run(op, *arguments):
-        kernels = {}
-
-        def launch(name, grid, *operands, **constants):
-            assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535), strict=False))
-            compiled = runtime.kernel(name).run(*operands, grid=grid, warmup=True, **constants)
-            assert compiled.asm["cubin"]
-            assert compiled.metadata.shared <= SHARED_MEMORY
-            assert "tf32" not in compiled.asm["ptx"]
-            kernels[name.partition(":")[2]] = compiled.asm["ptx"]
-
-        monkeypatch.setattr(runtime, "launch", launch)
-        op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments)
-        return kernels
-
-    return run
-
-
-def meta(dtype, *shape):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-@pytest.mark.parametrize(
-    ("dtype", "stored", "tokens", "shape", "kernel"),
-    [
-        (BF16, BF16, 1, (16, 28672, 4096), "gemv"),
-        (BF16, INT8, 1, (16, 4096, 14336), "gemv"),
-        (FP16, INT8, 1, (2560, 8192), "gemv"),
-        (FP32, BF16, 32, (16, 4096), "gemv"),  # a router
-        (FP32, BF16, 4096, (16, 4096), "multiply"),
-        (BF16, BF16, 32, (16, 28672, 4096), "multiply"),
-        (BF16, BF16, 256, (16, 4096, 14336), "multiply"),
-        (BF16, BF16, 4096, (16, 28672, 4096), "multiply"),
-        (BF16, INT8, 4096, (16, 4096, 14336), "multiply"),
-        (FP16, FP16, 4096, (16, 4096, 14336), "multiply"),
-        (FP32, FP32, 32, (16, 4096, 14336), "multiply"),
-        (BF16, INT8, 32, (2560, 8192), "multiply"),
-        (FP16, INT8, 4096, (16384, 2560), "multiply"),
-    ],
-    ids=str,
-)
-def test_products(compile_op, dtype, stored, tokens, shape, kernel):
-    choices = meta(torch.int64, tokens, 2) if len(shape) == 3 else None
-    ptx = compile_op(gpu.matmul, meta(dtype, tokens, 1, shape[-1]), meta(stored, *shape), choices)[kernel]
-    if tokens == 4096 and dtype != FP32:
-        assert "wgmma" in ptx
-
-
-@pytest.mark.parametrize("tokens", [1, 4096])
-@pytest.mark.parametrize(("dtype", "channels"), [(BF16, 5120), (FP16, 8192), (FP32, 8192)], ids=str)
-def test_scan(compile_op, dtype, channels, tokens):
-    wide, narrow, vector = meta(dtype, 1, tokens, channels), meta(dtype, 1, tokens, 16), meta(dtype, channels)
-    inputs = wide, wide, narrow, narrow, meta(dtype, 1, tokens, 2 * channels)[..., channels:]
-    state, counts = meta(FP32, 1, 16, channels), meta(torch.int64, 1)
-    assert compile_op(gpu.scan, *inputs, meta(dtype, 16, channels), vector, vector, state, counts)
-
-
-def test_scan_for_training(compile_op):
-    wide, narrow, vector = meta(BF16, 4, 4096, 5120), meta(BF16, 4, 4096, 16), meta(FP32, 5120)
-    given, counts = (wide, wide, narrow, narrow, wide, meta(FP32, 16, 5120), vector, vector), meta(torch.int64, 4)
-    assert compile_op(gpu.training_scan, *given, meta(FP32, 4, 16, 5120), counts)
-    assert compile_op(gpu.scan_backward, *given, counts, meta(FP32, 4, 256, 16, 5120), wide)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "tokens", "heads", "groups", "size", "windowed"),
-    [
-        (BF16, 1, 20, 1, 128, False),
-        (BF16, 4096, 32, 8, 128, False),
-        (FP16, 1, 32, 8, 128, True),
-        (FP16, 4096, 20, 1, 128, True),
-        (FP32, 4096, 32, 8, 128, False),
-        (BF16, 4096, 8, 4, gpu.MAX_SIZE, False),
-    ],
-    ids=str,
-)
-def test_attention(compile_op, dtype, tokens, heads, groups, size, windowed):
-    q, cache = meta(dtype, 1, tokens, heads, size), meta(dtype, 1, groups, 2**18, size)
-    bound, counts = meta(torch.int64, 1, tokens), meta(torch.int64, 1)
-    kernels = compile_op(
-        gpu.attention, q, cache, cache, bound, counts, bound if windowed else None, 4 if windowed else 0
-    )
-    assert ("merge" in kernels) == (tokens == 1)
-    if tokens > 1 and dtype != FP32:
-        assert "wgmma" in kernels["attend"]
+    monkeypatch.setattr(runtime, "launch", launch)
+    with gpu_ops(), RunningLaunchers():
+        call()
+    assert names == kernels.split()

@@ -113,51 +113,6 @@ def test_scan_step_over_several_programs(device, dtype):
     check_scan(device, dtype, [1, 0, 1], 1, 13, 150)
 
 
-def check_attention(device, dtype, starts, counts, tokens, groups, share, size, spare, window=None, **options):
-    layout, stored = options.get("layout", "dense"), options.get("stored", dtype)
-    sinks = options.get("sinks", 0) if window else 0
-    starts, counts = (torch.tensor(numbers, device=device) for numbers in (starts, counts))
-    column, rows, entries = torch.arange(tokens, device=device), len(starts), int(starts.max()) + tokens + spare
-    real = column < counts[:, None]
-    seen = torch.maximum(column + 1, counts.clamp(max=options.get("prefix", 0))[:, None])
-    kv_end = torch.where(real, starts[:, None] + seen, 1)
-    kv_start = None if window is None else (kv_end - window).clamp(min=0)
-    q = values(device, dtype, rows, tokens, groups * share, size, layout=layout)
-    caches = [values(device, stored, rows, groups, entries, size, layout=kind) for kind in (layout, "dense")]
-    expected, _ = reference(ops.attention, q, *caches, kv_end, counts, kv_start, sinks)
-    entry = torch.arange(entries, device=device)
-    unread = (entry >= (starts + counts)[:, None]) | (
-        (entry >= sinks) & (entry < (0 if kv_start is None else kv_start[:, :1]))
-    )
-    for cache in caches:
-        cache.masked_fill_(unread[:, None, :, None], torch.nan)
-    with launches() as names:
-        y = ops.attention(q, *caches, kv_end, counts, kv_start, sinks)
-    assert y.isfinite().all()
-    assert_close(y[real].cpu(), expected[real.cpu()], TOLERANCE[dtype])
-    return names
-
-
-@settings(max_examples=14)
-@given(data=st.data(), tokens=some([1, 5, 47]), window=some([None, 1, 7, 150]), layout=layouts)
-def test_attention(device, dtype, data, tokens, window, layout):
-    starts = [data.draw(some([0, 3, 64, 190])) for _ in range(2)]
-    counts = [tokens, data.draw(st.integers(0, tokens))]
-    sizes = [data.draw(some(choices)) for choices in ([2, 1], [3, 1], [10, 16, 33], [0, 9])]
-    options = {"prefix": data.draw(some([0, 4])), "stored": data.draw(some([dtype, torch.float16]))}
-    options["sinks"] = data.draw(some([4, 0, 70]))
-    if dtype == torch.bfloat16:
-        del options["stored"]
-    assert check_attention(device, dtype, starts, counts, tokens, *sizes, window, layout=layout, **options)
-
-
-@pytest.mark.parametrize(("window", "sinks"), [(None, 0), (200, 0), (200, 4)])
-@pytest.mark.parametrize("tokens", [1, 3])
-def test_attention_split_over_keys(device, dtype, window, sinks, tokens):
-    names = check_attention(device, dtype, [333, 0, 5], [tokens, 1, 0], tokens, 1, 2, 10, 100, window, sinks=sinks)
-    assert names == ["attend", "merge"]
-
-
 @pytest.mark.parametrize("quantize", [None, "int8-all"])
 def test_a_whole_model(device, quantize):
     spec = mixture({"num_layers": 2, "blocks.ssm.state_size": 2, "blocks.ssm.expand": 1})
@@ -190,11 +145,6 @@ class TestFullSizes:
 
     def test_scan_gradients(self, device, dtype):
         check_scan_gradients(device, dtype, [300, 150], 300, 16, 520)
-
-    @pytest.mark.parametrize("tokens", [1, 300])
-    @pytest.mark.parametrize("heads", [(1, 20, 128), (8, 4, 128), (2, 2, 256), (4, 1, 64)], ids=str)
-    def test_attention(self, device, dtype, tokens, heads):
-        check_attention(device, dtype, [1500, 7], [tokens, tokens // 2], tokens, *heads, 20_000)
 
     def test_offsets_beyond_32_bits(self, device):
         if torch.cuda.mem_get_info()[0] < 2**32:

@@ -10,7 +10,8 @@ from blockloom.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("seeded_inference")
 
-RULES = {"mamba2": (False, False), "gated_delta": (True, False)}  # delta, and decays by channel
+# Whether each has the delta rule, and a decay for each channel.
+RULES = {"mamba2": (False, False), "gated_delta": (True, False), "kda": (True, True)}
 TF32 = 2**-8  # it drops all but 10 bits of each operand, and a write passes through several products
 
 
