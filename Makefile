@@ -42,6 +42,6 @@ lint: install
 	$(BIN)/mypy -p blockloom
 	$(BIN)/lint-imports --no-cache
 
-gpu-check: install
-	$(BIN)/pytest tests/gpu
-	$(BIN)/python benchmarks/gpu_check.py
+# It installs nothing. It takes the project's environment if there is one, and else that of PYTHON.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(PARTS)

@@ -1,200 +1,175 @@
-"""Measure the GPU targets, beside transformers and the card's ceilings, on random weights made on the card.
+"""Check a GPU: run the tests that need one, and measure the targets. It installs nothing and uses no network.
 
-Exit status: 0 if every required target is met, 1 if one is missed or a part fails, 2 without a GPU.
+Each part runs in a process of its own, so it gets an empty card and its failure spares the others. After each part,
+`report.md` is written again from all the parts in the folder, including those of earlier runs.
+
+Exit status: 0 if no part of this run failed or missed a required target, 1 if one did, 2 without a GPU.
 """
 
 import argparse
+import importlib.metadata
+import importlib.util
 import json
-import multiprocessing
-import statistics
+import os
+import platform
+import shutil
+import subprocess
 import sys
-import tempfile
 import time
-import traceback
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
-from functools import partial
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
+from xml.etree import ElementTree
 
-import torch
-from torch import Tensor
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))  # a checkout works without being installed
 
-import blockloom as bl
-from blockloom.bench.limits import decode_bytes
-from blockloom.bench.systems import Ours, start_peers
+import psutil  # noqa: E402
+import torch  # noqa: E402
+from gpu_targets import MEASUREMENTS  # noqa: E402
 
-MODELS: dict[str, tuple[str, dict[str, int]]] = {
-    "jamba-3b": ("jamba-3b", {}),
-    "jamba-mini-8": ("jamba-mini", {"num_layers": 8}),
+from blockloom.blocks.gpu.runtime import missing_requirement  # noqa: E402
+from blockloom.specs import BLOCK_SPECS  # noqa: E402
+
+_KERNELS = ("products", "attention", "scan", "recurrent", "sampling")
+_ENGINE, _KINDS = "tests/gpu/test_gpu_engine.py", sorted(BLOCK_SPECS)
+TESTS: dict[str, list[str]] = {  # pytest's arguments
+    **{name: [f"tests/gpu/test_gpu_{name}.py", "-k", "not TestFullSizes"] for name in _KERNELS},
+    **{f"{name}-full": [f"tests/gpu/test_gpu_{name}.py::TestFullSizes"] for name in _KERNELS},
+    "engine": [_ENGINE, "-k", "not test_every_kind and not test_weights"],
+    "engine-weights": [_ENGINE, "-k", "test_weights"],
+    **{f"kind-{kind}": [f"{_ENGINE}::test_every_kind[{kind}]"] for kind in _KINDS},
+    **{name: [f"tests/gpu/test_gpu_{name}.py"] for name in ("scheduler", "training", "hybridize")},
 }
-CASES = {"decode-1": (1, 16), "decode-32": (32, 16), "prefill": (1, 4096)}  # rows and prompt tokens
-PARTS = [*(f"{model}-{case}" for model in MODELS for case in CASES), "long-context"]
-REPEATS = 3
-CARD_BYTES = 80e9
+PARTS = [*TESTS, *MEASUREMENTS]
+PACKAGES = ("torch", "triton", "transformers", "numpy", "torch-tensorrt")
+LOG_LINES = 60  # of a part that failed, in the report
 
 
-@dataclass(frozen=True)
-class Target:
-    what: str
-    value: float | None  # None if it could not be measured
-    least: float
-    required: bool = True
-
-    @property
-    def met(self) -> bool:
-        return self.value is not None and self.value >= self.least
-
-    def __str__(self) -> str:
-        value = "not measured" if self.value is None else f"{self.value:.2f}"
-        kind = "must" if self.required else "goal"
-        return f"{'met' if self.met else 'MISSED':6} {self.what}: {value} ({kind}: {self.least:g})"
+class Result(TypedDict):
+    status: str  # "passed", "not run", "MISSED" or "FAILED"
+    summary: str
+    notes: list[str]
+    seconds: NotRequired[float]
+    when: NotRequired[str]
 
 
-Outcome = tuple[list[Target], dict[str, Any]]
+def run(arguments: list[str], log: Path, seconds: float) -> int | None:
+    """The exit status of a Python process, or None if it ran out of time."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    with log.open("w") as file:
+        process = psutil.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, stdout=file, stderr=file)
+    try:
+        return process.wait(seconds)
+    except psutil.TimeoutExpired:
+        return None
+    finally:
+        if process.is_running():  # its children hold GPU memory too
+            for each in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            process.wait()
 
 
-@dataclass(frozen=True)
-class Setup:
-    """The real workloads on the GPU, or stand-ins that only try out this script on a CPU."""
-
-    tiny: bool
-
-    @property
-    def backend(self) -> str:
-        return "eager" if self.tiny else "inductor"
-
-    def build(self, preset: str, changes: dict[str, int], quantize: str | None = None) -> bl.Model:
-        spec = bl.load_spec("jamba-7m") if self.tiny else bl.load_spec(preset).replace(changes)
-        return bl.build(spec, dtype="bfloat16", device="cpu" if self.tiny else "cuda", quantize=quantize)
-
-    def tokens(self, count: int) -> int:
-        return min(count, 8) if self.tiny else count
+def read_tests(path: Path) -> Result:
+    """From pytest's JUnit file. Tests that were all skipped have not passed."""
+    cases = list(ElementTree.parse(path).iter("testcase"))
+    problems = [(case, found) for case in cases for found in case if found.tag in ("failure", "error")]
+    failed = len({case for case, _ in problems})
+    skipped = sum(case.find("skipped") is not None for case in cases)
+    passed = len(cases) - failed - skipped
+    notes = [f"{case.get('name')}: {' '.join(found.get('message', '').split())[:300]}" for case, found in problems]
+    status = "FAILED" if failed else "passed" if passed else "not run"
+    return {"status": status, "summary": f"{passed} passed, {failed} failed, {skipped} skipped", "notes": notes}
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def prompts(model: bl.Model, rows: int, length: int) -> Tensor:
-    return torch.randint(model.spec.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
-
-
-def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written, a second."""
-    source = torch.rand(2**28 if device.type == "cuda" else 2**20, device=device)
-    target, rates = torch.empty_like(source), []
-    for _ in range(5):
-        start = time.perf_counter()
-        for _ in range(20):
-            target.copy_(source)
-        target[0].item()  # waits for the device
-        rates.append(20 * 2 * source.nbytes / (time.perf_counter() - start))
-    return statistics.median(rates)
-
-
-def time_transformers(model: bl.Model, ids: Tensor, count: int, setup: Setup) -> dict[str, dict[str, Any]]:
-    """Each setting's seconds to the only token, or for each token after the first; or why it failed.
-
-    `bl.benchmark` keeps all settings loaded, which a card has no room for at these sizes. Here they run one at a time.
-    """
-    with torch.no_grad():
-        expected = model(ids[:, :128].to(model.device), logits_to_keep=1).logits[:, -1].float().cpu()
-    if model.device.type == "cuda":
-        torch.cuda.empty_cache()
-    settings: dict[str, dict[str, Any]] = {}
-    with tempfile.TemporaryDirectory(prefix="blockloom-") as folder:
-        for peer in start_peers("transformers", model, False, len(ids), ids.shape[1] + count, Path(folder), None):
-            say(f"Timing transformers ({peer.setting})")
-            try:
-                errors = (peer.logits(ids[:, :128]) - expected).norm(dim=-1) / expected.norm(dim=-1)
-                runs = [peer.times(ids, count) for _ in range(2 + REPEATS)][2:]
-                spans = [run[0] if count == 1 else (run[-1] - run[0]) / (count - 1) for run in runs]
-                settings[peer.setting] = {"seconds": statistics.median(spans), "logit_error": float(errors.median())}
-            except bl.BackendError as error:
-                say(str(error))
-                settings[peer.setting] = {"failure": str(error)}
-            finally:
-                peer.close()
-            if setup.tiny:
-                break
-    return settings
-
-
-def speed(name: str, case: str, setup: Setup) -> Outcome:
-    model, (rows, length) = setup.build(*MODELS[name]), CASES[case]
-    phase, length, count = case.partition("-")[0], setup.tokens(length), setup.tokens(64)
-    report = bl.benchmark(model, (), [rows], [length], count, REPEATS, backend=setup.backend, progress=say)
-    ours = next(result for result in report.results if result.phase == phase)
-    bandwidth = copy_bandwidth(model.device)
-    peers = time_transformers(model, prompts(model, rows, length), count if phase == "decode" else 1, setup)
-    timed = {setting: peer for setting, peer in peers.items() if "seconds" in peer}
-    best = min(timed, key=lambda setting: timed[setting]["seconds"], default=None)
-    speedup = partial(Target, f"times transformers ({best})", timed[best]["seconds"] / ours.seconds if best else None)
-    if phase == "prefill":
-        what = f"share of the matmul rate, {report.limits.matmul_rate / 1e12:.3g} TFLOP/s"
-        targets = [speedup(3), Target(what, ours.share_of_limit, 0.55, required=False)]
+def run_part(part: str, folder: Path, seconds: float, tiny: bool) -> Result:
+    log, output = folder / f"{part}.log", folder / f"{part}.{'xml' if part in TESTS else 'figures.json'}"
+    output.unlink(missing_ok=True)
+    if part in TESTS:
+        if missing := [name for name in ("pytest", "hypothesis") if importlib.util.find_spec(name) is None]:
+            return {"status": "not run", "summary": f"needs {' and '.join(missing)}", "notes": []}
+        options = ["-v", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={output}"]
+        code = run(["-m", "pytest", *options, *TESTS[part]], log, seconds)
     else:
-        needed = decode_bytes(model, rows, length + count // 2) / ours.seconds
-        share = partial(Target, f"share of the copy bandwidth, {bandwidth / 1e9:.0f} GB/s", needed / bandwidth)
-        targets = [speedup(2), *([share(0.65), share(0.8, False)] if rows == 1 else [share(0.7, False)])]
-    failures = [peer["failure"] for peer in peers.values() if "failure" in peer]
-    summary = "; ".join([f"{ours.rate:,.0f} tokens/s", *failures])
-    return targets, {"summary": summary, "copy_bandwidth": bandwidth, "transformers": peers, "ours": report.to_dict()}
+        code = run(["benchmarks/gpu_targets.py", part, str(output), *(["--tiny"] if tiny else [])], log, seconds)
+
+    if code is not None and output.exists():
+        result = read_tests(output) if part in TESTS else json.loads(output.read_text())
+        if code == 0 or result["status"] == "FAILED":
+            return {"status": result["status"], "summary": result["summary"], "notes": result["notes"]}
+    summary = f"stopped after {seconds:.0f} s; run it again" if code is None else f"ended with status {code}"
+    return {"status": "FAILED", "summary": summary, "notes": []}
 
 
-def long_context(setup: Setup) -> Outcome:
-    model, length, count = setup.build("jamba-mini", {}, "int8"), 64 if setup.tiny else 2**18, 16
-    engine = bl.Engine(model, 1, length, setup.backend, prefill_chunk=setup.tokens(4096), progress=say)
-    times = Ours(engine).times(prompts(model, 1, length - count), count)
-    peak = None if setup.tiny else torch.cuda.max_memory_reserved()
-    targets = [
-        Target("tokens of context, with finite logits", length, 2**18),
-        Target("80 GB over the peak memory", CARD_BYTES / peak if peak else None, 1),
+def output_of(*command: str) -> str:
+    if not shutil.which(command[0]):
+        return "unknown"
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout.strip() or "unknown"
+
+
+def describe_machine() -> list[str]:
+    installed = {each.name.lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()}
+    cards = output_of("nvidia-smi", "--query-gpu=name,memory.total,compute_cap,driver_version", "--format=csv,noheader")
+    return [
+        *(f"GPU, memory, compute capability and driver: {card}" for card in cards.splitlines()),
+        f"{platform.system()} on {platform.machine()}, Python {platform.python_version()}, CUDA {torch.version.cuda}",
+        ", ".join(f"{name} {installed.get(name, 'missing')}" for name in PACKAGES),
+        missing_requirement() or "Triton has all that it needs",
     ]
-    summary = f"{times[0]:.1f} s to the first token, compiling included"
-    return targets, {"summary": summary, "peak_bytes": peak, "token_times": times}
 
 
-def run_part(part: str, setup: Setup) -> Outcome:
-    if part == "long-context":
-        return long_context(setup)
-    name = next(name for name in MODELS if part.startswith(name))
-    return speed(name, part.removeprefix(f"{name}-"), setup)
+def write_report(folder: Path, machine: list[str]) -> Path:
+    """One page for every part. The paths of the checkout and of the user's home are left out."""
+    lines = ["# Blockloom's GPU check", "", *(f"- {line}" for line in machine), ""]
+    lines += ["| Part | Status | Summary | Seconds | When, and at which commit |", "|---|---|---|---:|---|"]
+    sections = []
+    for part in PARTS:
+        if not (folder / f"{part}.json").exists():
+            lines.append(f"| {part} | not run | | | |")
+            continue
+        result = json.loads((folder / f"{part}.json").read_text())
+        summary = " ".join(result["summary"].replace("|", "/").split())
+        lines.append(f"| {part} | {result['status']} | {summary} | {result['seconds']:.0f} | {result['when']} |")
+        details = result["notes"]
+        if result["status"] == "FAILED":
+            details += ["", *(folder / f"{part}.log").read_text(errors="replace").splitlines()[-LOG_LINES:]]
+        if details:
+            sections += ["", f"## {part}", "", "```", *details, "```"]
+    text = "\n".join([*lines, *sections, ""])
+    for path, short in ((ROOT, "."), (Path.home(), "~")):
+        text = text.replace(f"{path}{os.sep}", f"{short}{os.sep}")
+    (folder / "report.md").write_text(text, encoding="utf-8")
+    return folder / "report.md"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"all by default: {', '.join(PARTS)}")
-    parser.add_argument("--out", type=Path, default=Path("build/gpu-check"), help="the folder for each part's JSON")
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-check"), help="the folder for the report and logs")
+    parser.add_argument("--seconds", type=float, default=570, help="stop a part after this long")
     parser.add_argument("--tiny", action="store_true", help="try the script on a CPU; misses don't count")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"no part is called {unknown[0]}; the parts are {', '.join(PARTS)}")
     if not options.tiny and not torch.cuda.is_available():
-        parser.error("no CUDA GPU was found; --tiny tries the script on a CPU")
-    options.out.mkdir(parents=True, exist_ok=True)
+        parser.error("torch finds no CUDA GPU; --tiny tries the script on a CPU")
+    folder, machine, failed = options.out.resolve(), describe_machine(), False
+    folder.mkdir(parents=True, exist_ok=True)
 
-    failed = False
     for part in options.parts or PARTS:
+        print(f"{part}: ", end="", flush=True)
         start = time.perf_counter()
-        try:
-            # A process for each part gives it an empty card, and keeps its failure from the others.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                targets, details = pool.submit(run_part, part, Setup(options.tiny)).result()
-        except Exception as error:
-            traceback.print_exc()
-            targets, details, failed = [], {"summary": f"FAILED: {error}"}, True
-        failed |= not options.tiny and any(target.required and not target.met for target in targets)
-        record = {
-            "part": part,
-            "tiny": options.tiny,
-            "torch": torch.__version__,
-            "seconds": time.perf_counter() - start,
-        }
-        record["targets"] = [asdict(target) | {"met": target.met} for target in targets]
-        (options.out / f"{part}.json").write_text(json.dumps(record | details, indent=2) + "\n")
-        print(f"{part}: {details['summary']}", *targets, sep="\n  ", flush=True)
+        result = run_part(part, folder, options.seconds, options.tiny)
+        result["seconds"] = time.perf_counter() - start
+        result["when"] = f"{datetime.now():%Y-%m-%d %H:%M}, {output_of('git', 'describe', '--always', '--dirty')}"
+        (folder / f"{part}.json").write_text(json.dumps(result, indent=2) + "\n")
+        report = write_report(folder, machine)
+        failed |= result["status"] in ("FAILED", "MISSED")
+        print(f"{result['status']} ({result['summary']})", *result["notes"], sep="\n  ", flush=True)
+    print(f"The report is {report}")
     return int(failed)
 
 

@@ -130,6 +130,11 @@ def compile_error() -> type[Exception]:
     return torch._dynamo.exc.TorchDynamoException
 
 
+def traced_value(node: fx.Node) -> object:
+    """What a node of Dynamo's graph gave while it was traced: a tensor without values, or a number."""
+    return node.meta["example_value"]
+
+
 def inductor_compile(
     graph: fx.GraphModule, inputs: list[Tensor], options: Mapping[str, object]
 ) -> Callable[..., object]:

@@ -27,6 +27,7 @@ from blockloom.common.progress import Progress
 from blockloom.graphs.model import Model
 
 from .failures import failure_message
+from .gpu_fusion import DECODE_OPTIONS, fuse_residuals
 from .guards import Locals
 from .inductor_cache import with_cache
 from .payback import Payback
@@ -189,7 +190,7 @@ class _Graph:
     """A function under `torch.compile`. What that compiles goes to the `store`."""
 
     def __init__(self, function: Callable[..., Result], case: _Case, store: GraphStore) -> None:
-        self.function, self.store = function, store
+        self.function, self.store, self.one_token = function, store, case.one_token
         self.options = _OPTIONS | (_ONE_TOKEN if case.one_token else _MANY_TOKENS)
         self.compilations = self.runs = 0
         self._first_runs: dict[int, tuple[Trace, InductorCall | None]] = {}  # by thread
@@ -210,9 +211,13 @@ class _Graph:
         return torch.compile(private, fullgraph=True, dynamic=False, backend=self._inductor)
 
     def _inductor(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
+        options = self.options
+        if any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
+            fuse_residuals(graph)
+            options = options | DECODE_OPTIONS if self.one_token else options
         try:
             with expose_kernels():
-                compiled = with_cache(lambda: torch_internals.inductor_compile(graph, inputs, self.options))
+                compiled = with_cache(lambda: torch_internals.inductor_compile(graph, inputs, options))
         except BaseException:  # Ctrl-C kills the C++ compiler too, and Inductor would remember that as a failure
             torch_internals.clear_inductor_memory()
             raise

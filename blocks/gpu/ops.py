@@ -9,39 +9,9 @@ from torch import Tensor
 from .. import scan_ops
 from . import runtime, tiles
 from .runtime import op, strided
-from .tiles import ceil_div, cover
+from .tiles import ceil_div
 
 MAX_SIZE = 256  # the largest head or state size; the kernels keep a whole one in registers
-
-
-def _product(x: Tensor, weight: Tensor, choices: Tensor | None) -> Tensor:
-    return x.new_empty(*(x.shape[:-1] if choices is None else choices.shape), weight.shape[-2])
-
-
-@op("(Tensor x, Tensor weight, Tensor? choices) -> Tensor", _product)
-def matmul(out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None) -> None:
-    """`linear`, or with `choices`, `expert_linear`. Each token-expert pair gives one row of the output."""
-    (n, k), (x, stride) = weight.shape[-2:], strided(x)
-    pairs, experts = out.numel() // n, 1 if choices is None else len(weight)
-    operands = x, stride, weight.contiguous(), out, pairs
-    sizes = {"N": n, "K": k, "EXPERTS": experts, "FAN": pairs // len(x)}
-    choices = None if choices is None else choices.contiguous()
-    if tiles.prefers_gemv(pairs, experts, n):
-        tile = tiles.gemv(n, k)
-        runtime.launch("matmul:gemv", (pairs * ceil_div(n, tile["OUTPUTS"]),), *operands, choices, **sizes, **tile)
-        return
-    tile = tiles.multiply(pairs, experts, n, max(x.itemsize, weight.itemsize))
-    members, counts, row_tiles = None, None, ceil_div(pairs, tile["PAIRS"])
-    if choices is not None:
-        members, counts = (
-            x.new_empty(experts + 1, pairs, dtype=torch.int32),
-            x.new_empty(experts + 1, dtype=torch.int32),
-        )
-        runtime.launch("matmul:group", (experts + 1,), choices, members, counts, pairs, EXPERTS=experts, PAIRS=1024)
-        row_tiles = min(pairs, row_tiles + experts)  # at worst, every group ends in a tile that it barely uses
-    grid = (row_tiles * ceil_div(n, tile["OUTPUTS"]),)
-    plan = members, counts, row_tiles
-    runtime.launch("matmul:multiply", grid, *operands, *plan, GROUPS=cover(experts + 1), **sizes, **tile)
 
 
 @op(scan_ops.SCAN, lambda u, *_: u.new_empty(u.shape))

@@ -25,8 +25,9 @@ def prefers_gemv(pairs: int, experts: int, n: int) -> bool:
     return pairs <= max(2, experts // 2) or (n <= 32 and pairs <= 128)
 
 
-def gemv(n: int, k: int) -> Tile:
-    outputs = 8 if n >= 32 * PROCESSORS else 4 if n >= 8 * PROCESSORS else 1
+def gemv(sums: int, k: int, gated: bool) -> Tile:
+    """`sums` counts the rows of weights that all pairs read. A gate and its value must share a program."""
+    outputs = 8 if sums >= 32 * PROCESSORS else 4 if sums >= 8 * PROCESSORS else 2 if gated else 1
     depth = cover(k, 64, 4096 // outputs)
     return {"OUTPUTS": 4096 // depth, "DEPTH": depth, "num_warps": 4}
 
@@ -39,8 +40,20 @@ def multiply(pairs: int, experts: int, n: int, itemsize: int) -> Tile:
     rows = cover(share, 16, 128)
     if rows == 128:
         return {"PAIRS": rows, "OUTPUTS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
-    outputs = 64 if n * min(pairs, experts) >= 64 * PROCESSORS else 32
+    outputs = 64 if experts == 1 or n * min(pairs, experts) >= 64 * PROCESSORS else 32
     return {"PAIRS": rows, "OUTPUTS": outputs, "DEPTH": 128, "num_warps": 4, "num_stages": 3 if rows == 64 else 4}
+
+
+def product_splits(programs: int, k: int, tile: Tile) -> int:
+    """Into how many parts to cut K, so that a product of few tiles still occupies the card. No part is empty."""
+    steps, room = ceil_div(k, tile["DEPTH"]), PROCESSORS * (1 if tile["PAIRS"] == 128 else 2)
+    wanted = max(1, min(room // programs, k // 256))
+    return ceil_div(steps, ceil_div(steps, wanted))
+
+
+def weight_gradient(n: int, k: int, itemsize: int) -> Tile:
+    most, warps = (128, 8) if itemsize == 2 else (64, 4)
+    return {"PAIRS": 32, "OUTPUTS": cover(n, 16, most), "DEPTH": cover(k, 16, most), "num_warps": warps}
 
 
 def scan(rows: int, tokens: int, states: int, channels: int) -> Tile:

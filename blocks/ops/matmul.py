@@ -6,10 +6,17 @@ from torch import Tensor
 
 from ..cpu import matmul_op as cpu
 from ..cpu.training import ops as cpu_training
-from ..gpu import ops as gpu
+from ..gpu import matmul_ops as gpu
 from ..opaque import as_rows
 from .differentiable import differentiable
-from .dispatch import autocast_input, fits_cpu_kernels, fits_gpu_kernels, needs_fixed_shapes, trains_on_cpu
+from .dispatch import (
+    autocast_input,
+    fits_cpu_kernels,
+    fits_gpu_kernels,
+    needs_fixed_shapes,
+    trains_on_cpu,
+    trains_on_gpu,
+)
 
 
 def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
@@ -18,8 +25,11 @@ def linear(x: Tensor, weight: Tensor, may_round: bool = False) -> Tensor:
     if kernel_inputs(x, weight, None) is not None:
         if _suits_cpu(x, weight):
             return _on_cpu(x, weight, None, may_round).view(*x.shape[:-1], len(weight))
-        if weight.dtype.itemsize < x.dtype.itemsize and fits_gpu_kernels(x, weight):
-            return gpu.matmul(x, weight, None)
+        if fits_gpu_kernels(x, weight):
+            if len(weight) == 1 and torch.compiler.is_compiling():  # such a gate then needs no launch of its own
+                return (x.float() * weight[0]).sum(-1, keepdim=True).to(x.dtype)
+            if prefers_triton(x, weight):
+                return gpu.product(x, weight, None)
     return F.linear(x, weight.to(x.dtype))
 
 
@@ -31,7 +41,10 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, may_round: bool = 
             y = _on_cpu(rows, weight, choices.long().flatten().contiguous(), may_round)
             return y.view(*choices.shape, weight.shape[1])
         if fits_gpu_kernels(x, weight):
-            return gpu.matmul(rows, weight, choices)
+            return gpu.product(rows, weight, choices)
+        if trains_on_gpu(x, weight) and choices.numel() > 0:
+            # Under autocast the weights are the wider, and would take a kernel with no matrix units.
+            return _grouped_on_gpu(rows, weight.to(x.dtype) if weight.itemsize > x.itemsize else weight, choices)[0]
     inputs = x.expand(*choices.shape, weight.shape[-1])  # one for each token-expert pair
     if torch.compiler.is_exporting() and choices.numel() <= 2 * len(weight):
         return _gathered(inputs, weight, choices)
@@ -53,6 +66,14 @@ def kernel_inputs(x: Tensor, weight: Tensor, choices: Tensor | None) -> Tensor |
     inputs = x.expand(*choices.shape, k)
     only_shares_tokens = x.ndim == inputs.ndim and x.shape[:-2] == inputs.shape[:-2]
     return x if only_shares_tokens else inputs  # the kernels can repeat a token's input, but broadcast no further
+
+
+def prefers_triton(x: Tensor, weight: Tensor) -> bool:
+    """Whether our kernels, and not cuBLAS, should multiply by one matrix.
+
+    cuBLAS cannot read narrower weights. For one token, ours fuse more, but cost more to launch from Python.
+    """
+    return weight.itemsize < x.itemsize or (torch.compiler.is_compiling() and x.numel() == x.shape[-1])
 
 
 def _suits_cpu(x: Tensor, weight: Tensor) -> bool:
@@ -94,6 +115,16 @@ def _plain(x: Tensor, weight: Tensor, choices: Tensor | None, may_round: bool) -
 
 _trained = differentiable(_forward, _gradients, _plain)
 _frozen = differentiable(_forward, _gradients, _plain, unsaved=[0])  # only the weight's gradient reads x
+
+
+def _expert_gradients(
+    needed: list[bool], d_y: Tensor, x: Tensor, weight: Tensor, choices: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    d_x = gpu.product(d_y, weight.mT, choices).sum_to_size(x.shape) if needed[0] else None
+    return d_x, gpu.expert_gradient(d_y, x, choices, len(weight)).to(weight.dtype) if needed[1] else None
+
+
+_grouped_on_gpu = differentiable(lambda *inputs: (gpu.product(*inputs),), _expert_gradients, expert_linear)
 
 
 def _grouped(x: Tensor, weight: Tensor, choices: Tensor) -> Tensor:

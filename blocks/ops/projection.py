@@ -13,11 +13,12 @@ from torch import Tensor
 from ..cpu import matmul_op as cpu
 from ..cpu.deferral import deferrable, is_deferred
 from ..cpu.target import FUSED_ACTIVATIONS
+from ..gpu import matmul_ops as gpu
 from ..opaque import as_rows
 from ..weight_formats import INT4
-from .dispatch import fits_cpu_kernels
+from .dispatch import autocast_input, fits_cpu_kernels, fits_gpu_kernels
 from .gate import gated
-from .matmul import expert_linear, kernel_inputs, linear
+from .matmul import expert_linear, kernel_inputs, linear, prefers_triton
 
 _PIECE = 2**20  # weights; this many stay in the cache as float32
 
@@ -67,11 +68,15 @@ def project(
     rows = kernel_inputs(x, weight, choices)
     if rows is not None and is_deferred():
         return epilogue.apply(_in_pieces(x, weight, scale, bias, choices))
-    if rows is None or not fits_cpu_kernels(x, weight, *others):
+    on_gpu = rows is not None and _suits_gpu(x, weight, choices, others)
+    if rows is None or not (on_gpu or fits_cpu_kernels(x, weight, *others)):
         return epilogue.apply(_portable(x, weight, scale, bias, choices, may_round))
 
     shape = x.shape[:-1] if choices is None else choices.shape
-    fused = epilogue if _can_fuse(epilogue, (*shape, weight.shape[-2])) else NO_EPILOGUE
+    fused = epilogue if _can_fuse(epilogue, (*shape, weight.shape[-2]), x.dtype) else NO_EPILOGUE
+    if on_gpu:
+        y = gpu.matmul(rows, weight, choices, scale, bias, *fused)
+        return y if fused is epilogue else epilogue.apply(y)
     routes = None if choices is None else choices.long().flatten().contiguous()
     scale, bias, residual = (
         None if tensor is None else tensor.contiguous() for tensor in (scale, bias, fused.residual)
@@ -83,13 +88,20 @@ def project(
     return y if fused is epilogue else epilogue.apply(y)
 
 
-def _can_fuse(epilogue: Epilogue, shape: tuple[int, ...]) -> bool:
+def _suits_gpu(x: Tensor, weight: Tensor, choices: Tensor | None, others: list[Tensor]) -> bool:
+    if not fits_gpu_kernels(x, weight, *others) or autocast_input(x).dtype != x.dtype:
+        return False
+    # A compiler fuses a single output's sum into a neighbouring kernel; see `linear`.
+    return choices is not None or (len(weight) > 1 and prefers_triton(x, weight)) or weight.dtype == INT4.weight_dtype
+
+
+def _can_fuse(epilogue: Epilogue, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     """Whether the kernels have this epilogue, for a product of this shape."""
     if epilogue.activation not in FUSED_ACTIVATIONS:
         return False
     if epilogue.gated:
         return epilogue.activation is not None and shape[-1] % 2 == 0 and epilogue.residual is None
-    return epilogue.residual is None or (epilogue.residual.shape == shape and epilogue.residual.dtype == torch.float32)
+    return epilogue.residual is None or (epilogue.residual.shape == shape and epilogue.residual.dtype == dtype)
 
 
 def _portable(

@@ -28,6 +28,23 @@ def integers(*shape):
     return meta(shape, dtype=torch.int64)
 
 
+def product(dtype, format, tokens, shape, gated=False):
+    """With an activation if `gated`, and else with a residual."""
+    *rows, k = shape
+    weight = meta(*rows, k // 2 if format == INT4 else k, dtype=format)
+    scale = {INT8: meta(rows), INT4: meta(*rows, k // 32, dtype=FP16)}.get(format)
+    choices = integers(tokens, 2) if len(shape) == 3 else None
+    residual = meta(tokens, 1 if choices is None else 2, rows[-1], dtype=dtype)
+    epilogue = ops.Epilogue("silu", True) if gated else ops.Epilogue(residual=residual)
+    ops.project(meta(tokens, 1, k, dtype=dtype), weight, scale, None, choices, epilogue)
+
+
+def expert_training(dtype):
+    x, weight = (meta(shape, dtype=dtype, requires_grad=True) for shape in ((4096, 1, 2048), (128, 1536, 2048)))
+    y = ops.expert_linear(x, weight, integers(4096, 8))
+    y.backward(torch.empty_like(y))
+
+
 def scan(dtype, tokens, trains=False):
     wide, narrow = (meta(1, tokens, size, dtype=dtype, requires_grad=trains) for size in (5120, 16))
     weights = meta(16, 5120), meta(5120), meta(5120)
@@ -69,6 +86,9 @@ def sampling():
 
 # The kernels that each call launches, the call, and its arguments.
 EVERYWHERE = [
+    ("gemv", product, BF16, INT4, 1, (16384, 2560), True),
+    ("multiply add_splits", product, BF16, INT4, 64, (2560, 8192)),
+    ("group multiply group multiply group weight_gradient", expert_training, BF16),
     ("scan", scan, BF16, 4096),
     ("convolve", convolution, 4096),
     ("step", linear_attention, 1, 128, 128, True, True),
@@ -79,6 +99,12 @@ EVERYWHERE = [
     ("sample", sampling),
 ]
 OTHERS = [
+    ("gemv", product, FP16, INT8, 1, (16, 4096, 14336)),
+    ("multiply add_splits", product, FP16, INT8, 64, (2560, 8192)),
+    ("multiply", product, FP32, BF16, 4096, (512, 2048)),  # a router
+    ("multiply", product, BF16, INT4, 4096, (16384, 2560), True),
+    ("group multiply", product, BF16, INT8, 4096, (16, 28672, 4096), True),
+    ("group multiply", product, BF16, BF16, 256, (16, 4096, 14336)),
     ("scan", scan, FP16, 1),
     ("scan backward", scan, BF16, 4096, True),
     ("convolve", convolution, 1),
@@ -89,6 +115,8 @@ OTHERS = [
     ("attend", latent_attention, FP32, 4096),
 ]
 QUICK = [
+    ("gemv", product, BF16, BF16, 1, (512, 1024, 2048), True),
+    ("multiply add_splits", product, BF16, INT8, 8, (2560, 8192)),
     ("step", linear_attention, 1, 128, 64, False),
     ("attend merge", attention, BF16, 1, 20, 1, 128),
 ]

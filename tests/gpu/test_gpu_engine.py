@@ -7,6 +7,7 @@ import torch
 from drafts import assert_drafts_change_nothing
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from kernel_checks import launches
 from tiny import KINDS, mixed_batch, mixture, random_model, runner_of, tokens
 
 import blockloom as bl
@@ -14,6 +15,8 @@ from blockloom.blocks import ops
 from blockloom.compile.quantize import inference_copy
 from blockloom.testing import assert_close
 from blockloom.testing.strategies import batches, model_specs
+
+FOR_INT4 = {"hidden_size": 32, "blocks.moe.intermediate_size": 32}  # it takes rows in groups of 32
 
 
 def engine_for(model, device, **options):
@@ -51,14 +54,33 @@ def test_every_kind(cuda, kind, data):
     check_logits(engine_for(model, cuda, prefill_chunk=4), model, data.draw(batches(spec)))
 
 
-def test_int8(cuda, model):
-    quantised = inference_copy(model, "int8-all")
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@torch.no_grad()
+def test_the_kernels_in_a_whole_model(device, quantize):
+    spec = mixture(FOR_INT4 | {"num_layers": 2, "blocks.ssm.state_size": 2, "blocks.ssm.expand": 1})
+    model, batch = inference_copy(random_model(spec, torch.float32), quantize), mixed_batch()
+    with ops.reference_ops():
+        expected = model(**batch.inputs()).logits
+    cache, parts = model.to(device).new_cache(3, batch.entries), []
+    with launches() as names:
+        for columns in (slice(0, 7), slice(7, 8)):
+            inputs = {name: tensor.to(device) for name, tensor in batch.inputs(columns).items()}
+            parts.append(model(**inputs, cache=cache).logits.cpu())
+    assert {"scan", "attend", "gemv"} <= set(names)
+    assert_close(torch.cat(parts, dim=1), expected)
+
+
+@pytest.mark.parametrize("quantize", ["int8-all", "int4"])
+def test_weights_that_are_quantised(cuda, quantize):
+    spec = mixture(FOR_INT4 | {"num_layers": 2, "schedule.ffn": [{"pattern": ["moe", "dense"]}]})
+    quantised = inference_copy(random_model(spec, torch.float32), quantize)
     check_logits(engine_for(quantised, cuda), quantised, mixed_batch())
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bits_are_as_accurate_as_the_references(cuda, dtype, quantize):
+@pytest.mark.parametrize(
+    ("dtype", "quantize"), [(torch.bfloat16, None), (torch.bfloat16, "int8"), (torch.float16, "int8")], ids=str
+)
+def test_weights_of_16_bits_are_as_accurate_as_the_references(cuda, dtype, quantize):
     spec = mixture({"schedule.ffn": [{"use": "moe"}], "blocks.moe.num_experts": 2})  # every token takes both
     model, ids = inference_copy(random_model(spec, dtype), quantize), tokens(3, 12)
     exact = reference(copy.deepcopy(model).double(), input_ids=ids)

@@ -1,4 +1,4 @@
-"""Counting the kernels that a compiled function would launch on an H100, with no GPU.
+"""Counting the kernels that the engine's compiled decode step would launch on an H100, with no GPU.
 
 Dynamo and Inductor run on fake CUDA tensors as far as the generated code. Our own ops' launchers run on meta tensors.
 """
@@ -6,6 +6,7 @@ Dynamo and Inductor run on fake CUDA tensors as far as the generated code. Our o
 import ctypes
 import re
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,13 +15,16 @@ import torch
 from torch._inductor import ir, scheduler
 from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+import blockloom as bl
+from blockloom.blocks import torch_internals
 from blockloom.blocks.gpu import runtime
+from blockloom.compile.compiled_calls import CompiledCalls
+from blockloom.compile.regions import Compiler
 
-OPTIONS = {"combo_kernels": True}
 H100 = SimpleNamespace(
     name="NVIDIA H100",
     gcnArchName="NVIDIA H100",
@@ -56,9 +60,14 @@ def _cuda_device_guard():
 def fake_h100():
     """Within it, tensors can be made on `cuda`. They have no values."""
     answers = {
-        "torch.cuda.get_device_properties": H100,
-        "torch.cuda.get_device_capability": (9, 0),
+        "torch.cuda._lazy_init": None,
+        "torch.cuda._get_device_properties": H100,
+        "torch.cuda.device_count": 1,
+        "torch.cuda._exchange_device": 0,
+        "torch.cuda._maybe_exchange_device": 0,
+        "torch.cuda._get_device_index": 0,
         "torch.cuda.current_device": 0,
+        "blockloom.graphs.devices.free_memory": H100.total_memory,
         "torch.cuda.is_current_stream_capturing": False,
         "torch._dynamo.device_interface.CudaInterface.Worker.get_device_properties": H100,
         "torch._dynamo.device_interface.CudaInterface.get_device_properties": H100,
@@ -66,12 +75,11 @@ def fake_h100():
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": True,
         "torch._inductor.scheduler.has_triton": True,
         "torch.utils._triton.triton_hash_with_backend": "",
-        "torch.compiler.is_compiling": True,
     }
     with ExitStack() as patches, torch.no_grad(), _cuda_device_guard():
         for name, answer in answers.items():
-            patches.enter_context(mock.patch(name, return_value=answer))
-        patches.enter_context(FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()))
+            patches.enter_context(mock.patch(name, lambda *_, answer=answer, **__: answer, create=True))
+        patches.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         yield
 
 
@@ -84,23 +92,44 @@ class RunningLaunchers(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def compiled_launches(function, tensors):
-    """The name of each kernel of `function(*tensors)`, as the engine compiles it."""
-    names = []
+def decode_launches(spec, rows, quantize=None):
+    """For the embedding, each block and the head, the names of its kernels."""
+    model = bl.build(spec, dtype="bfloat16", device="meta", quantize=quantize)
+    launches, latest = {}, []
 
-    def note(lowering):
-        source = lowering.codegen()[0].value
-        names.extend(re.findall(r"^ +(triton_\w+)\.run\(", source, re.MULTILINE))
-        calls = [node for node in lowering.scheduler.nodes if isinstance(node, scheduler.ExternKernelSchedulerNode)]
-        names.extend(name for node in calls for name in _call_launches(node))
-        raise _Generated
+    def compile_to_names(graph, inputs, options, compile=torch_internals.inductor_compile):
+        names = []
+        options = options | {"fx_graph_cache": False, "joint_graph_constant_folding": False}
+        noting = mock.patch.object(GraphLowering, "compile_to_module", partialmethod(_note_launches, names))
+        with noting, suppress(_Generated):
+            compile(graph, inputs, options)
+        return lambda *arguments: (latest.extend(names), graph(*arguments))[1]
 
-    graph = make_fx(function)(*tensors)
-    options = OPTIONS | {"fx_graph_cache": False, "joint_graph_constant_folding": False}
-    with mock.patch.object(GraphLowering, "compile_to_module", note), suppress(_Generated):
-        torch._inductor.compile(graph, list(tensors), options)
-    assert names
-    return names
+    def note(label, run):
+        run()
+        launches[label] = latest.copy()
+        latest.clear()
+
+    with fake_h100(), mock.patch.object(torch_internals, "inductor_compile", compile_to_names):
+        for module in model.modules():
+            for tensors in (module._parameters, module._buffers):
+                for name, tensor in tensors.items():
+                    tensors[name] = None if tensor is None else torch.empty_like(tensor, device="cuda:0")
+        compiler = Compiler("inductor", lambda message: None)
+        compiler.profiler = note
+        calls, cache = CompiledCalls(model, compiler, 4096, True), model.new_cache(rows, 4096)
+        tokens, generated = (torch.empty(rows, 1, dtype=dtype, device="cuda:0") for dtype in (torch.int64, torch.bool))
+        counts = torch.empty_like(cache.lengths)
+        calls.head(model.step(tokens, counts, cache, None, generated, calls=calls)[0])
+    return launches
+
+
+def _note_launches(lowering, names):
+    source = lowering.codegen()[0].value
+    names.extend(re.findall(r"^ +(triton_\w+)\.run\(", source, re.MULTILINE))
+    calls = [node for node in lowering.scheduler.nodes if isinstance(node, scheduler.ExternKernelSchedulerNode)]
+    names.extend(name for node in calls for name in _call_launches(node))
+    raise _Generated
 
 
 def _call_launches(node):
@@ -124,7 +153,8 @@ def _launches_of(op, arguments):
             return op(*args, **kwargs or {})
 
     def on_meta(x):
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        shape, strides = ([optimization_hint(size) for size in sizes] for sizes in (x.shape, x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
 
     with torch.utils._python_dispatch._disable_current_modes():
         arguments = tree_map_only(torch.Tensor, on_meta, arguments)
