@@ -16,8 +16,6 @@ from .linear import Linear
 from .norm import Norm
 from .ops import upcast
 
-_L2_EPS = 1e-6  # of the L2 norm of queries and keys; the method fixes it, whatever the model's `norm.eps`
-
 
 @register_block(GatedDeltaSpec)
 class GatedDelta(Convolved):
@@ -53,20 +51,13 @@ class GatedDelta(Convolved):
 
         window, activation = state["conv"], ops.ACTIVATIONS[spec.activation]
         q, k, v = ops.causal_conv_of_pieces((q, k, v), self.conv_weight, None, window, context.counts, activation)
-        q = l2_norm(q.unflatten(-1, by_key_head), scale=spec.head_dim**-0.5)  # [B, T, G, N]
-        k = l2_norm(k.unflatten(-1, by_key_head))
+        q, k = q.unflatten(-1, by_key_head), k.unflatten(-1, by_key_head)  # [B, T, G, N]
         v = v.unflatten(-1, by_value_head)  # [B, T, H, P]
 
         rate = beta.flatten(2).sigmoid()  # [B, T, H]
         if spec.negative_eigenvalues:
             rate = 2 * rate
         log_decay = -upcast(self.A_log).exp() * F.softplus(dt.flatten(2) + self.dt_bias)
-        y = ops.linear_attention(q, k, v, log_decay, rate, state["memory"], context.counts, delta=True)
+        y = ops.gated_delta_rule(q, k, v, log_decay, rate, state["memory"], context.counts)
         y = self.norm(y).flatten(2) * F.silu(upcast(gate)).flatten(2)
         return self.out_proj(y.to(x.dtype))
-
-
-def l2_norm(x: Tensor, scale: float = 1.0) -> Tensor:
-    """x with the length `scale` along its last axis."""
-    x = upcast(x)
-    return x * (scale * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPS))

@@ -12,7 +12,6 @@ from blockloom.specs.kinds import KDASpec
 from . import ops
 from .contract import Context, State, register_block
 from .convolved import Convolved, initial_dt_bias, uniform
-from .gated_delta import l2_norm
 from .linear import Linear
 from .norm import Norm
 from .ops import upcast
@@ -42,11 +41,8 @@ class KDA(Convolved):
         spec, by_head = self.spec, (self.spec.num_heads, -1)
         qkv, beta, dt, gate = self.in_proj(x).split(self.in_proj_sizes, dim=-1)
         q, k, v = self.convolve(qkv, state, context, spec.activation).unflatten(-1, (3, *by_head)).unbind(2)
-        q, k = l2_norm(q, scale=spec.head_dim**-0.5), l2_norm(k)  # [B, T, H, N]
         step = F.softplus(upcast(self.dt_proj(dt)) + self.dt_bias).unflatten(-1, by_head)
         log_decay = -upcast(self.A_log).exp().unsqueeze(-1) * step
-        y = ops.linear_attention(
-            q, k, v, log_decay, upcast(beta).sigmoid(), state["memory"], context.counts, delta=True
-        )
+        y = ops.gated_delta_rule(q, k, v, log_decay, upcast(beta).sigmoid(), state["memory"], context.counts)
         y = self.norm(y).flatten(2) * upcast(self.gate_proj(gate)).sigmoid()
         return self.out_proj(y.to(x.dtype))

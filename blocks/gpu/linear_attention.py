@@ -18,7 +18,7 @@ def step(
     q: tl.tensor, q_stride: tl.tensor, k: tl.tensor, k_stride: tl.tensor, v: tl.tensor, v_stride: tl.tensor,
     log_decay: tl.tensor, rate: tl.tensor, counts: tl.tensor, state: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, N: tl.constexpr, P: tl.constexpr, DECAYS: tl.constexpr, DELTA: tl.constexpr,
-    DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+    L2_EPS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program reads and writes COLUMNS columns of one head's state, once."""
     row, head = (tl.program_id(0) // H).to(tl.int64), tl.program_id(0) % H
@@ -34,6 +34,9 @@ def step(
         query = read(q + token * q_stride + head // (H // G) * N + n, deep)
         key = read(k + token * k_stride + head // (H // G) * N + n, deep)
         written = read(v + token * v_stride + head * P + p, wide)
+        if L2_EPS is not None:
+            query *= tl.rsqrt((tl.sum(query * query) + L2_EPS) * N)
+            key *= tl.rsqrt(tl.sum(key * key) + L2_EPS)
         if DECAYS > 1:
             h *= tl.exp(read(log_decay + (token * H + head) * N + n, deep))
         else:

@@ -25,8 +25,8 @@ def causal_conv(
 
 
 @op(
-    "(Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor rate, Tensor(a!) state, Tensor counts, bool delta)"
-    " -> Tensor",
+    "(Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor rate, Tensor(a!) state, Tensor counts, bool delta,"
+    " float? l2_eps) -> Tensor",
     lambda q, k, v, log_decay, rate, state, *_: state.new_empty(v.shape),
 )
 def linear_attention(
@@ -39,19 +39,20 @@ def linear_attention(
     state: Tensor,
     counts: Tensor,
     delta: bool,
+    l2_eps: float | None,
 ) -> None:
-    """`linear_attention`, for a contiguous state. With a fourth axis, `log_decay` has a value for each key channel."""
+    """`linear_attention`, for a contiguous state. With `l2_eps`, it first scales q and k as `gated_delta_rule` does."""
     (rows, heads, depth, width), (tokens, groups) = state.shape, k.shape[1:3]
     decays = depth if log_decay.ndim == 4 else 1
     sizes = {"H": heads, "G": groups, "N": depth, "DECAYS": decays}
     queries_and_keys = *strided(q, inner=2), *strided(k, inner=2)
     vectors = *queries_and_keys, *strided(v, inner=2)
     log_decay, rate, counts = log_decay.contiguous(), rate.contiguous(), counts.contiguous()
-    if tokens <= tiles.FEW_TOKENS or v.dtype == torch.float32:
+    if tokens <= tiles.FEW_TOKENS or v.dtype == torch.float32 or l2_eps is not None:
         tile = tiles.recurrent_step(depth, width)
         grid = rows * heads, ceil_div(width, tile["COLUMNS"])
         operands = *vectors, log_decay, rate, counts, state, out, tokens
-        runtime.launch("linear_attention:step", grid, *operands, P=width, DELTA=delta, **sizes, **tile)
+        runtime.launch("linear_attention:step", grid, *operands, P=width, DELTA=delta, L2_EPS=l2_eps, **sizes, **tile)
         return
 
     tile = tiles.within_chunks(depth)

@@ -7,7 +7,7 @@ from .cross_entropy import IGNORED, cross_entropy
 from .dispatch import activation_dtype, reference_ops, upcast
 from .gate import gated
 from .latent_attention import expand_latents, latent_attention
-from .linear_attention import linear_attention
+from .linear_attention import gated_delta_rule, linear_attention
 from .matmul import expert_linear, linear
 from .norm import rms_norm
 from .projection import ACTIVATIONS, NO_EPILOGUE, Epilogue, project
@@ -32,6 +32,7 @@ __all__ = [
     "expand_latents",
     "expert_linear",
     "gated",
+    "gated_delta_rule",
     "latent_attention",
     "linear",
     "linear_attention",

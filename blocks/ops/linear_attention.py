@@ -20,8 +20,10 @@ from ..gpu import recurrent_ops as gpu
 from ..gpu.ops import MAX_SIZE
 from .chunked_attention import chunked_attention
 from .differentiable import differentiable
-from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, wants_reference
+from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, upcast, wants_reference
 from .recurrent_state import store_state, zero_pads
+
+_L2_EPS = 1e-6  # of the L2 norm of queries and keys; the method fixes it, whatever the model's `norm.eps`
 
 
 @deferrable(seconds=4)
@@ -33,9 +35,8 @@ def linear_attention(
     The outputs for the pads after those tokens are finite but meaningless.
     """
     shapes_agree = _shapes_agree(q, k, v, log_decay, rate, state, counts)
-    sized_for_gpu = shapes_agree and state.shape[2] <= MAX_SIZE and state.is_contiguous()
-    if sized_for_gpu and state.dtype == torch.float32 and fits_gpu_kernels(state, q, k, v, log_decay, rate):
-        return gpu.linear_attention(q, k, v, log_decay, rate, state, counts, delta)
+    if shapes_agree and _suits_gpu(state, q, k, v, log_decay, rate):
+        return gpu.linear_attention(q, k, v, log_decay, rate, state, counts, delta, None)
     inputs = [tensor.to(state.dtype) for tensor in (q, k, v, log_decay, rate)]
     if shapes_agree and max(state.shape[2:]) <= MAX_SCRATCH_SIZE:
         if fits_cpu_kernels(state, *inputs, ignores_autocast=True) and state.is_contiguous():
@@ -51,6 +52,27 @@ def linear_attention(
     y, last = attend(q, k, v, log_decay, rate, state.clone(), delta)
     store_state(state, last, counts)
     return y
+
+
+def gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, state: Tensor, counts: Tensor
+) -> Tensor:
+    """`linear_attention` with the delta rule, for keys scaled to a length of 1, and queries to `N ** -0.5`."""
+    rest = v, log_decay, rate, state, counts
+    if v.shape[1] == 1 and _suits_gpu(state, q, k, v, log_decay, rate) and _shapes_agree(q, k, *rest):
+        return gpu.linear_attention(q, k, *rest, True, _L2_EPS)
+    return linear_attention(_l2_norm(q, q.shape[-1] ** -0.5), _l2_norm(k, 1.0), *rest, delta=True)
+
+
+def _l2_norm(x: Tensor, length: float) -> Tensor:
+    x = upcast(x)
+    return x * (length * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPS))
+
+
+def _suits_gpu(state: Tensor, *inputs: Tensor) -> bool:
+    if not fits_gpu_kernels(state, *inputs):
+        return False
+    return state.shape[-2] <= MAX_SIZE and state.is_contiguous() and state.dtype == torch.float32
 
 
 def _shapes_agree(

@@ -59,9 +59,10 @@ def convolution(tokens):
 
 
 def linear_attention(tokens, depth, width, delta, by_channel=False):
-    keys, v = meta(1, tokens, 16, depth, dtype=FP32 if delta else BF16), meta(1, tokens, 32, width, dtype=BF16)
+    keys, v = meta(1, tokens, 16, depth, dtype=BF16), meta(1, tokens, 32, width, dtype=BF16)
     log_decay, state = meta(1, tokens, 32, *[depth] * by_channel), meta(1, 32, depth, width)
-    ops.linear_attention(keys, keys, v, log_decay, meta(1, tokens, 32), state, integers(1), delta)
+    recurrence = ops.gated_delta_rule if delta else ops.linear_attention
+    recurrence(keys, keys, v, log_decay, meta(1, tokens, 32), state, integers(1))
 
 
 def attention(dtype, tokens, heads, groups, size, has_options=False):

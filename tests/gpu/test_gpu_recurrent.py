@@ -93,6 +93,18 @@ def test_repeated_keys_and_strong_decays(device, rule):
     check_linear_attention(device, torch.float16, rule, [64], 1, 1, 16, 3, extreme=True)
 
 
+def test_a_decode_step_scales_queries_and_keys_itself(device, dtype):
+    q, k, v = (values(device, dtype, 2, 1, heads, size) for heads, size in ((2, 19), (2, 19), (4, 5)))
+    k[0, 0, 0] = 0
+    rate, state = values(device, torch.float32, 2, 1, 4).sigmoid(), values(device, torch.float32, 2, 4, 19, 5)
+    arguments = q, k, v, -rate, rate, state, torch.ones(2, dtype=torch.int64, device=device)
+    expected, wide = reference(ops.gated_delta_rule, *arguments)
+    with launches() as names:
+        assert_close(ops.gated_delta_rule(*arguments).cpu(), expected, TOLERANCE[torch.float32])
+    assert names == ["step"]
+    assert_close(state.cpu(), wide[5], TOLERANCE[torch.float32])
+
+
 @pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize("tokens", [1, 8, 300])
 class TestFullSizes:
