@@ -4,9 +4,11 @@ import threading
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import KINDS, runner_of
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -80,6 +82,23 @@ def test_one_graph_serves_all_sizes():
         for rows, tokens, entries in ((7, 9, 11), (2, 4096, 2**18), (32, 2, 40)):
             assert compiled(*operands(rows, tokens, entries)).shape == (rows, tokens, 2, 17)
     assert [namespaces(graph).count(runtime.NAMESPACE) for graph in graphs] == [4]
+
+
+def test_experts_train_in_one_graph_with_no_host_sync():
+    seen = []
+
+    def note(graph, inputs):
+        seen.append([node.target._opname for node in graph.graph.nodes if hasattr(node.target, "_opname")])
+        return make_boxed_func(graph)
+
+    x, weight = (torch.empty(shape, device="meta", requires_grad=True) for shape in ((9, 1, 8), (64, 5, 8)))
+    compiled = torch.compile(ops.expert_linear, fullgraph=True, backend=aot_autograd(fw_compiler=note))
+    with gpu_ops():
+        compiled(x, weight, torch.empty(9, 2, dtype=torch.int64, device="meta")).sum().backward()
+    assert [[name for name in names if name in ("matmul", "expert_gradient", "mm")] for names in seen] == [
+        ["matmul"],
+        ["matmul", "expert_gradient"],
+    ]
 
 
 @pytest.mark.parametrize("tokens", [1, 37])

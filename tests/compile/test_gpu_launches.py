@@ -39,7 +39,7 @@ def test_qwen3_next():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "fields", "most"),
-    [("mamba2", {"num_heads": 64}, 9), ("kda", {"num_heads": 16}, 9), ("mla", {"num_heads": 16}, 14)],
+    [("mamba2", {"num_heads": 64}, 7), ("kda", {"num_heads": 16}, 10), ("mla", {"num_heads": 16}, 12)],
     ids=str,
 )
 def test_other_mixers(kind, fields, most):

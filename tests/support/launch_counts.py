@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_map_only
 import blockloom as bl
 from blockloom.blocks import torch_internals
 from blockloom.blocks.gpu import runtime
+from blockloom.compile import regions
 from blockloom.compile.compiled_calls import CompiledCalls
-from blockloom.compile.regions import Compiler
 
 H100 = SimpleNamespace(
     name="NVIDIA H100",
@@ -110,12 +110,13 @@ def decode_launches(spec, rows, quantize=None):
         launches[label] = latest.copy()
         latest.clear()
 
-    with fake_h100(), mock.patch.object(torch_internals, "inductor_compile", compile_to_names):
+    unshared = mock.patch.object(regions, "_shared_graph", regions._shared_graph.__wrapped__)
+    with fake_h100(), unshared, mock.patch.object(torch_internals, "inductor_compile", compile_to_names):
         for module in model.modules():
             for tensors in (module._parameters, module._buffers):
                 for name, tensor in tensors.items():
                     tensors[name] = None if tensor is None else torch.empty_like(tensor, device="cuda:0")
-        compiler = Compiler("inductor", lambda message: None)
+        compiler = regions.Compiler("inductor", lambda message: None)
         compiler.profiler = note
         calls, cache = CompiledCalls(model, compiler, 4096, True), model.new_cache(rows, 4096)
         tokens, generated = (torch.empty(rows, 1, dtype=dtype, device="cuda:0") for dtype in (torch.int64, torch.bool))
