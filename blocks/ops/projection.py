@@ -65,7 +65,7 @@ def project(
     Weights with a `scale` are int8, or int4 in unsigned bytes. The CPU kernels round x to 8 bits for them.
     """
     others = [tensor for tensor in (scale, bias, epilogue.residual) if tensor is not None]
-    rows = kernel_inputs(x, weight, choices)
+    rows = kernel_inputs(x, weight, choices) if _shapes_agree(weight, scale, bias) else None
     if rows is not None and is_deferred():
         return epilogue.apply(_in_pieces(x, weight, scale, bias, choices))
     on_gpu = rows is not None and _suits_gpu(x, weight, choices, others)
@@ -86,6 +86,16 @@ def project(
     )
     y = y.view(*shape, y.shape[-1])
     return y if fused is epilogue else epilogue.apply(y)
+
+
+def _shapes_agree(weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> bool:
+    """The kernels trust these shapes. Any others go to torch, which broadcasts them or raises."""
+    outputs = weight.shape[:-1]
+    if bias is not None and bias.shape != outputs:
+        return False
+    if weight.dtype != INT4.weight_dtype:
+        return scale is None or scale.shape == outputs
+    return scale is not None and (*scale.shape[:-1], scale.shape[-1] * INT4.GROUP // 2) == weight.shape
 
 
 def _suits_gpu(x: Tensor, weight: Tensor, choices: Tensor | None, others: list[Tensor]) -> bool:

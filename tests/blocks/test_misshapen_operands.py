@@ -19,6 +19,7 @@ KV_END = torch.arange(1, 6).repeat(2, 1)
 # A tuple stands for random values of that shape.
 CALLS = {
     "linear": (ops.linear, (2, 5, 12), (6, 12)),
+    "project": (ops.project, (2, 5, 12), (6, 12), None, (6,)),
     "expert_linear": (ops.expert_linear, (5, 2, 12), (3, 6, 12), torch.arange(10).view(5, 2) % 2 - 1),
     "rms_norm": (ops.rms_norm, (2, 5, 12), (12,), 0.1),
     "gated": (ops.gated, (5, 12)),
