@@ -114,9 +114,11 @@ class Engine:
         return self.backend == "tensorrt" or self._core.compiler.ran_compiled
 
     def expect_long_job(self) -> None:
-        """Have the default backend compile each graph when it is first needed, without waiting for that to pay."""
-        if (payback := self._core.compiler.payback) is not None:
-            payback.is_long_job = True
+        """Have the default backend compile each graph and kernel when first needed, and not wait for that to pay."""
+        compiler = self._core.compiler
+        compiler.defers_kernels = False
+        if compiler.payback is not None:
+            compiler.payback.is_long_job = True
 
     def clear_prefixes(self) -> None:
         """Drop all saved prefixes."""
