@@ -13,6 +13,7 @@ from .contract import Block, Context, State, register_block
 from .linear import Linear
 from .norm import Norm
 from .ops.dispatch import fuses_on_cpu
+from .ops.kernel_limits import has_attention_kernel
 from .rope import apply_rope
 from .window import Ring
 
@@ -148,6 +149,9 @@ class Attention(Block):
         if kv is not None:
             ops.store_entries(keys, values, *kv, slots, context.counts)
         return _Entries(keys, values, ops.Visible(kv_end, context.counts), None)
+
+    def reads_whole_cache(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return not has_attention_kernel(self.head_size, dtype, device)
 
     def take_spout(self, vector: Tensor, state: State) -> None:
         key, value = vector.unflatten(-1, (2, self.kv_heads, self.head_size)).unbind(1)

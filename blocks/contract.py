@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -79,6 +80,10 @@ class Block(nn.Module):
     def forward(self, x: Tensor, state: State, context: Context) -> Tensor:
         """Map [B, T, W] to the same, advancing in place the `state` that the spec declares. Pads leave it untouched."""
         raise NotImplementedError
+
+    def reads_whole_cache(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether a compiled step attends over the empty entries too, because no kernel takes this block."""
+        return False
 
     def take_spout(self, vector: Tensor, state: State) -> None:
         """Store [B, spout_size] as the first cache entry. Needed only where the spec gives a `spout_size`."""

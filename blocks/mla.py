@@ -10,6 +10,7 @@ from . import ops
 from .contract import Block, Context, State, register_block
 from .linear import Linear
 from .norm import Norm
+from .ops.kernel_limits import has_latent_kernel
 from .rope import apply_rope
 
 
@@ -61,6 +62,10 @@ class MLA(Block):
         if context.record.attentions is not None:
             context.record.attentions.append(weights)
         return self.out(ops.apply_weights(F.dropout(weights, dropout), values, visible).flatten(2))
+
+    def reads_whole_cache(self, dtype: torch.dtype, device: torch.device) -> bool:
+        spec = self.spec
+        return not has_latent_kernel(spec.kv_rank, spec.rope_dim, max(spec.key_size, spec.value_size), dtype, device)
 
     def take_spout(self, vector: Tensor, state: State) -> None:
         state["latents"][:, 0, 0] = vector

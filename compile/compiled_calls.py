@@ -1,5 +1,6 @@
 """The pieces of a model's step as compiled regions: the embedding, each block with its norm, and the head."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
@@ -18,12 +19,27 @@ from blockloom.graphs.shared_kv import with_borrowed
 from .regions import Compiler, Region, structure
 from .stored_graphs import Result
 
+_SHORT_CACHE = 256  # entries; attending over so few costs little beside a block's products
 _CONTEXT_FIELDS = tuple(field.name for field in fields(Context))
 
 
 def has_hooks(*modules: nn.Module | None) -> bool:
     """Whether a forward hook would fire anywhere in these modules, or one of them has had its `forward` replaced."""
     return any(has_forward_hooks(part) for module in modules if module is not None for part in module.modules())
+
+
+def warn_of_whole_cache(model: Model, max_length: int) -> None:
+    """Name the blocks whose compiled attention costs as much with an empty cache as with a full one."""
+    names = set()
+    for branch, block in zip(model.spec.branches, model.branches, strict=True):
+        if max_length > _SHORT_CACHE and block.reads_whole_cache(model.dtype, next(block.parameters()).device):
+            names.add(branch.name)
+    if names:
+        warnings.warn(
+            f"No attention kernel takes the heads of {', '.join(sorted(names))} in this dtype on this device, so each "
+            'compiled step reads their whole cache, filled or not. Lower max_length, or pass backend="eager".',
+            stacklevel=1,
+        )
 
 
 def _embed(

@@ -11,7 +11,7 @@ from torch import Tensor
 from blockloom.blocks.cpu.deferral import deferring_kernels
 from blockloom.blocks.cpu.target import SUPPORTED
 from blockloom.blocks.ops import activation_dtype
-from blockloom.compile.compiled_calls import CompiledCalls, has_hooks
+from blockloom.compile.compiled_calls import CompiledCalls, has_hooks, warn_of_whole_cache
 from blockloom.compile.cuda_graph import CudaGraph
 from blockloom.compile.recording import Recording
 from blockloom.compile.regions import Compiler
@@ -61,6 +61,8 @@ class ModelRunner:
         self.capture = self._capture_class()
         self.steps: dict[tuple[Hashable, ...], CapturedStep] = {}  # the least recently used first
 
+        if compiler.uses_inductor:
+            warn_of_whole_cache(model, max_length)
         self._calls = CompiledCalls(model, compiler, max_length, compile_embedding=True)
         self._long_chunk_calls = CompiledCalls(model, compiler, max_length, compile_embedding=False)
         self._agree = partial(collectives.all_agree, device=device) if model.shard.ranks > 1 else bool

@@ -66,13 +66,18 @@ EVERY_KIND = mixture(
 GROUPED = mixture(  # each of four ranks gets whole groups of int4
     {
         "hidden_size": 64,
-        "num_layers": 2,
+        "num_layers": 4,
         "blocks": {
             "ssm": {"kind": "mamba", "state_size": 5, "dt_rank": 32},
+            "latents": {"kind": "mla", "num_heads": 4, "kv_rank": 32, "q_rank": 32, "head_dim": 32, "rope_dim": 4},
+            "channels": {"kind": "kda", "num_heads": 4, "head_dim": 32},
             "attn": {"kind": "attention", "num_heads": 4, "head_dim": 32, "bias": True},
             "moe": {"kind": "moe", "intermediate_size": 128, "num_experts": 4},
         },
-        "schedule": {"mixer": [{"pattern": ["ssm", "attn"]}], "ffn": [{"use": "moe"}]},
+        "schedule": {
+            "mixer": [{"pattern": ["ssm", "attn", "latents", "channels"]}],
+            "ffn": [{"use": "moe", "stop": 2}],
+        },
     }
 )
 FOREIGN = {  # a fused tensor in parts, experts one by one, transposed and interleaved tensors, scattered rows
@@ -179,7 +184,7 @@ def int8_equals_one_process(folder):
 @check
 def int4_equals_one_process(folder):
     for layout in layouts():
-        options = {"source": GROUPED, "seed": 5, "dtype": "float64", "quantize": "int4-all"}
+        options = {"spec": GROUPED, "seed": 5, "dtype": "float64", "quantize": "int4-all"}
         whole = bl.build(**options)
         assert_same_outputs(bl.build(**options, **layout), whole)
         assert_same_outputs(bl.load(folder / "int4", **layout), whole)
