@@ -64,5 +64,5 @@ def linear_attention(
     runtime.launch("linear_attention:within_chunks", (programs,), *inputs, **sizes, **tile)
     tile = tiles.across_chunks(depth, width, decays)
     grid = rows * heads, ceil_div(width, tile["COLUMNS"])
-    inputs = *vectors, rate, counts, state, out, tokens, *prepared
-    runtime.launch("linear_attention:across_chunks", grid, *inputs, P=width, **sizes, **tile)
+    carried = *vectors, rate, counts, state, out, tokens, *prepared
+    runtime.launch("linear_attention:across_chunks", grid, *carried, P=width, **sizes, **tile)

@@ -19,7 +19,6 @@ KV_END = torch.arange(1, 6).repeat(2, 1)
 # A tuple stands for random values of that shape.
 CALLS = {
     "linear": (ops.linear, (2, 5, 12), (6, 12)),
-    "project": (ops.project, (2, 5, 12), (6, 12), None, (6,)),
     "expert_linear": (ops.expert_linear, (5, 2, 12), (3, 6, 12), torch.arange(10).view(5, 2) % 2 - 1),
     "rms_norm": (ops.rms_norm, (2, 5, 12), (12,), 0.1),
     "gated": (ops.gated, (5, 12)),
@@ -79,3 +78,11 @@ def test_a_weight_that_shrinks_before_the_backward_pass_is_refused():
     weight.data = weight.data[:1].clone()
     with pytest.raises(InputError, match="changed its shape"):
         loss.backward()
+
+
+@torch.no_grad()
+def test_a_short_bias_is_broadcast_or_refused():
+    x, weight = torch.ones(5, 12), torch.ones(6, 12)
+    assert ops.project(x, weight, bias=torch.arange(1.0, 7)[:1]).eq(13).all()
+    with pytest.raises(RuntimeError, match="size"):
+        ops.project(x, weight, bias=torch.ones(5))
