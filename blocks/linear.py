@@ -14,6 +14,7 @@ from .torch_internals import has_forward_hooks
 from .weight_formats import WeightFormat
 
 _PIECE = 2**20  # weights converted at a time, which bounds the temporary memory
+_CACHED_PIECE = 2**17  # when quantising on a CPU, where larger temporaries would be paged in anew each time
 
 
 class Linear(nn.Module):
@@ -80,7 +81,7 @@ class Linear(nn.Module):
         if self.format is None or self.scale is None:
             weight.copy_(values)
             return
-        scale, step = self.scale[rows], max(1, _PIECE // values.shape[-1])
+        scale, step = self.scale[rows], max(1, (_CACHED_PIECE if weight.is_cpu else _PIECE) // values.shape[-1])
         for matrix in product(*map(range, weight.shape[:-2])):
             for start in range(0, weight.shape[-2], step):
                 index = (*matrix, slice(start, start + step))

@@ -46,6 +46,14 @@ class _Slabs(threading.local):
 _slabs = _Slabs(_SLAB)
 
 
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.zeros`, which for a large tensor would spend most of its time on page faults."""
+    if torch.compiler.is_compiling():
+        return torch.zeros(shape, dtype=dtype, device=device)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    return (with_huge_pages(tensor) if type(tensor) is Tensor else tensor).zero_()  # a fake one has no memory
+
+
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """Ask for huge pages under a new dense tensor that is about to be filled, and return it."""
     if _HAS_HUGE_PAGES and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:

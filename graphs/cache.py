@@ -13,7 +13,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from blockloom.blocks.memory import empty_weight
+from blockloom.blocks.memory import empty_weight, zeros
 from blockloom.specs import BlockSpec, ModelSpec, StateSpec
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.sharding import WHOLE, Shard
@@ -191,7 +191,7 @@ def allocate_state(
     """One block's empty state, in a model whose weights have `dtype`."""
     weights = dtype_name(dtype)
     return {
-        name: torch.zeros(batch_size, *state.shape, dtype=getattr(torch, state.dtype_name(weights)), device=device)
+        name: zeros((batch_size, *state.shape), getattr(torch, state.dtype_name(weights)), device)
         for name, state in shard.state(block, width, max_length).items()
     }
 
