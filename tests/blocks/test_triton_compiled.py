@@ -1,6 +1,6 @@
 """The GPU kernels compile, as their launchers specialise them for real models. No GPU is needed.
 
-Each case is compiled for an H100. Those in `EVERYWHERE`, which hold each kernel's largest tiles, are also compiled for
+Each case is compiled for an H100. Those in `EVERYWHERE`, which between them hold every kernel, are also compiled for
 an A100 and an RTX 50.
 """
 
@@ -91,6 +91,7 @@ EVERYWHERE = [
     ("multiply add_splits", product, BF16, INT4, 64, (2560, 8192)),
     ("group multiply group multiply group weight_gradient", expert_training, BF16),
     ("scan", scan, BF16, 4096),
+    ("scan backward", scan, BF16, 4096, True),
     ("convolve", convolution, 4096),
     ("step", linear_attention, 1, 128, 128, True, True),
     ("within_chunks across_chunks", linear_attention, 4096, 128, 128, True),
@@ -107,7 +108,6 @@ OTHERS = [
     ("group multiply", product, BF16, INT8, 4096, (16, 28672, 4096), True),
     ("group multiply", product, BF16, BF16, 256, (16, 4096, 14336)),
     ("scan", scan, FP16, 1),
-    ("scan backward", scan, BF16, 4096, True),
     ("convolve", convolution, 1),
     ("within_chunks across_chunks", linear_attention, 4096, 256, 128, False),
     ("attend merge", attention, FP16, 1, 64, 8, 64, True),
