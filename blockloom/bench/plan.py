@@ -69,7 +69,7 @@ class Plan:
             check_peer(name, options.get("peer_python"))
         commands, formats = options.get("llama_bench", ()), options.get("peer_formats", ())
         commands = [commands] if isinstance(commands, str | os.PathLike) else commands
-        self.programs = [Program.find(command) for command in dict.fromkeys(map(os.fspath, commands))]
+        self.programs = [Program.find(command) for command in dict.fromkeys(os.fspath(c) for c in commands)]
         self.peer_formats = [formats] if isinstance(formats, str) else formats
         check_formats(self.peer_formats)
         if self.peer_formats and not self.programs:

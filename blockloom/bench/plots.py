@@ -48,7 +48,7 @@ _Row = Callable[[SubFigure], _Legend]  # draws a row of panels
 
 def write_plot(reports: Sequence["Report"], path: Path) -> None:
     """One model gets bars for its systems, and several get curves. Loads add a row for each prompt length."""
-    rows = _curve_rows(reports) if len(reports) > 1 else [partial(_bars, reports[0])]
+    rows: list[_Row] = _curve_rows(reports) if len(reports) > 1 else [partial(_bars, reports[0])]
     contexts = sorted({load.context for report in reports for load in report.loads})
     rows += [partial(_loads, reports, context) for context in contexts]
     with matplotlib.rc_context(_STYLE):
