@@ -162,12 +162,12 @@ def _fit(linear: Linear, inputs: _Inputs, original_inputs: _Inputs) -> None:
     values = linear.values()
     linear.use_format(INT4)
     assert linear.scale is not None
-    if choices is None:
+    if choices is None or original_choices is None:
         linear.weight[:], linear.scale[:] = fit_int4(values, x.flatten(0, -2), original_x.flatten(0, -2))
         return
     x, original_x = (each.expand(*choices.shape, -1) for each in (x, original_x))
     for expert, matrix in enumerate(values):
         own = choices == expert
-        same_route = (choices == original_choices)[own].unsqueeze(-1)  # otherwise the original's input says nothing
+        same_route = choices.eq(original_choices)[own].unsqueeze(-1)  # otherwise the original's input says nothing
         wanted = torch.where(same_route, original_x[own], x[own])
         linear.weight[expert], linear.scale[expert] = fit_int4(matrix, x[own], wanted)

@@ -52,11 +52,15 @@ class Linear(nn.Module):
         *rows, stored = self.weight.shape
         return (*rows, stored if self.format is None else stored * self.format.layout.per_byte)
 
-    def forward(self, x: Tensor, choices: Tensor | None = None, epilogue: ops.Epilogue = ops.NO_EPILOGUE) -> Tensor:
+    def forward(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
         """[..., inputs] to [..., outputs]; with `choices` [..., k], [..., 1 or k, inputs] to [..., k, outputs].
 
         A negative choice is skipped, and what it yields is finite but meaningless.
         """
+        return self.fused(x, choices, ops.NO_EPILOGUE)
+
+    def fused(self, x: Tensor, choices: Tensor | None, epilogue: ops.Epilogue) -> Tensor:
+        """The plain layer and an epilogue in one op. Blocks call `with_epilogue`, which knows when this is safe."""
         may_round = not self.precise and torch.bfloat16 in (self.weight.dtype, self.quantized_from)
         return ops.project(x, self.weight, self.scale, self.bias, choices, epilogue, may_round)
 
@@ -84,7 +88,7 @@ class Linear(nn.Module):
         scale, step = self.scale[rows], max(1, (_CACHED_PIECE if weight.is_cpu else _PIECE) // values.shape[-1])
         for matrix in product(*map(range, weight.shape[:-2])):
             for start in range(0, weight.shape[-2], step):
-                index = (*matrix, slice(start, start + step))
+                index: tuple[int | slice, ...] = (*matrix, slice(start, start + step))
                 piece = values[index].to(weight.device, torch.float32)
                 scale[index] = self.format.scales(piece, self.row_absmax)
                 weight[index] = self.format.quantize(piece, scale[index])
@@ -129,7 +133,7 @@ def with_epilogue(layer: nn.Module, x: Tensor, choices: Tensor | None, epilogue:
     That could be autograd, a hook, an adapter around the layer, or the all-reduce of a sharded one.
     """
     if type(layer) is Linear and not torch.is_grad_enabled() and not has_forward_hooks(layer):
-        return layer(x, choices, epilogue)
+        return layer.fused(x, choices, epilogue)
     return epilogue.apply(layer(x, choices))
 
 

@@ -294,7 +294,8 @@ def inductor_calls() -> Iterator[list[InductorCall]]:
 
     from torch._inductor.output_code import CompiledFxGraph
 
-    calls, thread = [], threading.get_ident()
+    calls: list[InductorCall] = []
+    thread = threading.get_ident()
 
     def watched(graph: CompiledFxGraph, inputs: list[object]) -> object:
         given = list(inputs)  # the call empties the list

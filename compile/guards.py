@@ -32,7 +32,9 @@ class Guards:
 
     @classmethod
     def of(cls, trace: torch_internals.Trace, function: Callable[..., object], local: Locals) -> "Guards":
-        module, fixed, varying = f"L[{next(iter(local))!r}]", {}, {}
+        module = f"L[{next(iter(local))!r}]"
+        fixed: dict[str, object] = {}
+        varying: dict[str, object] = {}
         for expression, value in zip(trace.guarded, evaluator(trace.guarded, function)(local), strict=True):
             is_code = callable(value) or isinstance(value, ModuleType)
             (fixed if is_code or module in expression else varying)[expression] = value
@@ -100,7 +102,7 @@ def describe_all(values: Iterable[object]) -> list[str]:
 
 def _describe(value: object) -> str:
     """An object that holds others is described without them, since Dynamo lists each one that it read."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _PLAIN:
         return repr(value)
     if isinstance(value, tuple | list):

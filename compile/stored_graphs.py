@@ -125,7 +125,8 @@ class GraphStore:
         """Inductor's function without the rest of its module, and our copies of its kernels."""
         nodes = ast.walk(ast.parse(call.source))
         (function,) = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "call")
-        source, provided, kernels = ast.unparse(function), torch_internals.inductor_globals(), {}
+        source, provided = ast.unparse(function), torch_internals.inductor_globals()
+        kernels: dict[str, str] = {}
         if any(name != "aten" and not name.startswith("blockloom") for name in _OP_NAMESPACE.findall(source)):
             raise _NotStorable("it calls an op that may not be registered in another process")
         for node in ast.walk(function):

@@ -1,7 +1,7 @@
 """The spec of several blocks in one slot, to which a rule such as `{use: [ssm, attn]}` resolves."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self, TypeVar
+from typing import Literal, TypeVar
 
 from .block import BlockSpec, Slot, StateSpec
 
@@ -15,10 +15,10 @@ class ParallelSpec(BlockSpec):
     branches: tuple[BlockSpec, ...]
 
     @classmethod
-    def of(cls, branches: Sequence[BlockSpec]) -> Self:
+    def of(cls, branches: Sequence[BlockSpec]) -> "ParallelSpec":
         """The norms go with the first block: it says where they stand, and which layers share them."""
-        norms = {"norm_placement": branches[0].norm_placement, "weight_sets": branches[0].weight_sets}
-        return cls.model_construct(None, branches=tuple(branches), **norms)
+        placement, sets = branches[0].norm_placement, branches[0].weight_sets
+        return cls.model_construct(None, branches=tuple(branches), norm_placement=placement, weight_sets=sets)
 
     @property
     def slot(self) -> Slot:  # type: ignore[override]

@@ -11,7 +11,7 @@ from blockloom.common.progress import Progress
 
 from .systems import CheckedSystem, Ours, Peer, System
 
-_TOLERANCE = {4: 0.6, 8: 0.2, 16: 0.08}  # by the narrower system's bits; unrelated logits differ by about 1.4
+_TOLERANCE = {4: 0.5, 8: 0.2, 16: 0.08}  # by the narrower system's bits; unrelated logits differ by about 1.4
 _UNRELATED = 0.5  # no setting of the same model is this far off
 _PROBES = 5  # the least number of prompts whose logits are compared, in each case
 _CONTENDER = 0.75  # a peer's setting is kept if it reaches this share of the best one's speed in any case or phase

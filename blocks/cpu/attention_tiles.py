@@ -72,7 +72,7 @@ def restore_step(builder: Any, out: Any, index: Any, cache: Any, source: Any, st
     halves = [read(builder, source, types.float32, place) for place in _places(builder, start)]
     if cache.kind.dtype == BFLOAT16:
         order = [i // 2 + i % 2 * LANES for i in range(STEP)]
-        halves = [shuffle(builder, *halves, order[half : half + LANES]) for half in (0, LANES)]
+        halves = [shuffle(builder, halves[0], halves[1], order[half : half + LANES]) for half in (0, LANES)]
     for place, value in zip(_places(builder, index), halves, strict=True):
         write(builder, out, place, builder.fmul(value, factor))
 

@@ -39,7 +39,8 @@ def unpack_int4(builder: ir.IRBuilder, row: ir.Value, vectors: int, count: ir.Va
     packed = _read_words(builder, row, vectors // 2, count, 8)
     if vectors == 4:  # two lanes for each group, in both vectors
         starts = [start + side for start in range(0, LANES, 4) for side in (0, LANES)]
-        packed = [shuffle(builder, *packed, (start + i for start in starts for i in pair)) for pair in ((0, 1), (2, 3))]
+        orders = [[start + i for start in starts for i in pair] for pair in ((0, 1), (2, 3))]
+        packed = [shuffle(builder, packed[0], packed[1], order) for order in orders]
     return [builder.and_(builder.lshr(words, WORDS(bits)), WORDS(0x0F0F0F0F)) for words in packed for bits in (0, 4)]
 
 
@@ -137,7 +138,7 @@ def _by_byte(
     rows = [quads[first::4] for first in range(4)]
     while len(rows[0]) > 1:
         size = 2 * rows[0][0].type.count
-        rows = [[shuffle(builder, *row[i : i + 2], range(size)) for i in range(0, len(row), 2)] for row in rows]
+        rows = [[shuffle(builder, row[i], row[i + 1], range(size)) for i in range(0, len(row), 2)] for row in rows]
     a, b, c, d = (row[0] for row in rows)
     (ab_low, ab_high), (cd_low, cd_high) = interleave(builder, a, b, 1), interleave(builder, c, d, 1)
     return [*interleave(builder, ab_low, cd_low, 2), *interleave(builder, ab_high, cd_high, 2)]

@@ -30,7 +30,7 @@ def latent_attention(out: Tensor, q: Tensor, latents: Tensor, up: Tensor, kv_end
     if expanding_pays(length, up) or rank < STEP:
         stride = -(-(width + q.shape[2]) // LANES) * LANES
         expanded = q.new_empty(threads, entries + ROWS, stride)  # its unused entries are never touched
-        sizes = rows, length, heads, entries, rank, own, entry_size - rank, width
+        sizes: tuple[int, ...] = rows, length, heads, entries, rank, own, entry_size - rank, width
         launch(
             ".latent_attention:expanded", threads, q, q.stride(0), latents, up, kv_end, counts, expanded, out, *sizes
         )

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from blockloom.common.diskcache import cache_folder, read_entry, write_entry
 
@@ -138,10 +138,10 @@ def _compiled(template: str) -> Callable[[Mapping[str, object]], str]:
     from jinja2 import nodes, utils
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    def refuse(*arguments: object, **named: object) -> None:
+    def refuse(*arguments: object, **named: object) -> NoReturn:
         raise NotImplementedError
 
-    def namespace(**attributes: object) -> utils.Namespace | None:
+    def namespace(**attributes: object) -> utils.Namespace:
         return refuse() if any(name.startswith("_") for name in attributes) else utils.Namespace(attributes)
 
     sandbox = ImmutableSandboxedEnvironment(

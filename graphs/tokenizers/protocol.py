@@ -6,6 +6,8 @@ from typing import Any, Protocol
 class Tokenizer(Protocol):
     """The calls that GPTSAN's tokenizer and transformers' have in common, under transformers' names."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def bos_token(self) -> str | None: ...
 

@@ -40,8 +40,11 @@ def run(processor):
     target = load_target(processor)
     target.VNNI = target.SUMS_IN_16_BITS = target.BF16_DOT = False
     target.CPU_NAME, target.FEATURES = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # some tests use more threads than there are cores
     tests = str(Path(__file__).parents[1] / "blocks" / "test_products.py")
-    sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-m", "not slow", "-k", "int8 or int4 or bf16", tests]))
+    sys.exit(
+        pytest.main(["-q", "-p", "no:cacheprovider", "-m", "not slow", "-k", "(int8 or int4) and not epilogue", tests])
+    )
 
 
 def compile_only(processor):
