@@ -61,7 +61,10 @@ def quantize(
     original, result = inference_copy(model, None), inference_copy(model, None)
     chosen = targets(result, quantize)
     if INT4 not in chosen.values():
-        raise InputError("calibration improves only int4 weights, and none would be made: quantise to int4")
+        raise InputError(
+            "calibration improves only int4 weights, and none would be made: "
+            "quantise to int4, from weights that are not quantised"
+        )
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
     elif tokenizer is None and model.has_tokenizer:
