@@ -88,7 +88,7 @@ def _run(sources: Sequence[tuple[str | None, Source]], plan: Plan) -> list[Repor
 
         plan.progress("Measuring the machine")
         probes = Probes(
-            designs[0].model.dtype, designs[0].model.device, any(formats_of(each.model) for each in designs)
+            designs[0].model.dtype, designs[0].model.device, any(formats_of(each.engine.model) for each in designs)
         )
         bandwidths: dict[Case, list[float]] = {}
         for case in plan.cases:

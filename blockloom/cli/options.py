@@ -116,7 +116,7 @@ def quantization(text: str | None) -> Quantize:
     if text is None or "=" not in text:
         return text
     items = [item.partition("=") for item in text.split(",")]
-    overrides = {key.strip(): value.strip() for key, equals, value in items if equals}
+    overrides = {key.strip(): value.strip().lower() for key, equals, value in items if equals}
     recipes = [key.strip() for key, equals, _ in items if not equals]
     if len(recipes) > 1 or (recipes and recipes[0] not in RECIPES):
         raise InputError(f"--quantize takes one of {', '.join(RECIPES)} and then NAME=VALUE, not {recipes[-1]!r}")

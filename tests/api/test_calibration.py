@@ -12,7 +12,7 @@ from blockloom.blocks.weight_formats import INT4
 from blockloom.cli import main
 from blockloom.graphs.modules import formats_of
 
-TEXT, UNSEEN = ("".join(random.Random(size).choices("abcde ", k=size)) for size in (6000, 80))
+TEXT, UNSEEN = ("".join(random.Random(size).choices("abcde ", k=size)) for size in (6000, 1600))
 SPEC = GROUPED.replace({"vocab_size": 256, "spout": None, "prefix_lm": False, "init_std": 0.1})
 
 
@@ -53,7 +53,7 @@ def test_it_makes_up_for_an_error_in_its_inputs():
 @pytest.mark.parametrize("changes", [{}, {"num_layers": 4, "blocks.attn.weight_sets": 1, "head.tied": True}])
 @torch.no_grad()
 def test_a_model_comes_closer_to_the_original_which_stays_as_it_was(recipe, changes):
-    model, ids = bl.build(SPEC.replace(changes)), torch.tensor([list(UNSEEN.encode())])
+    model, ids = bl.build(SPEC.replace(changes)), torch.tensor(list(UNSEEN.encode())).view(20, 80)
     expected = model(ids).logits
     plain, calibrated = bl.quantize(model, recipe), bl.quantize(model, recipe, [TEXT])
     plain_error, calibrated_error = ((each(ids).logits - expected).abs().median() for each in (plain, calibrated))
