@@ -55,6 +55,8 @@ def test_it_makes_up_for_an_error_in_its_inputs():
 def test_a_model_comes_closer_to_the_original_which_stays_as_it_was(recipe, changes):
     model, ids = bl.build(SPEC.replace(changes)), torch.tensor(list(UNSEEN.encode())).view(20, 80)
     expected = model(ids).logits
+    if not model.spec.head.tied:  # text cannot improve a lookup table, whose error would hide part of the gain
+        recipe = {"*": recipe, "embedding": None}
     plain, calibrated = bl.quantize(model, recipe), bl.quantize(model, recipe, [TEXT])
     plain_error, calibrated_error = ((each(ids).logits - expected).abs().median() for each in (plain, calibrated))
     assert calibrated_error < 0.7 * plain_error

@@ -34,9 +34,9 @@ SPEC = {
 RECURRENT = [
     {"kind": "gated_delta", "num_heads": 4, "head_dim": 8},
     {"kind": "gated_delta", "num_heads": 6, "num_key_heads": 2, "head_dim": 5, "value_dim": 12, "conv_size": 1},
-    {"kind": "kda", "num_heads": 4, "head_dim": 8},
     {"kind": "mamba2", "num_heads": 4, "head_dim": 8, "num_groups": 4, "state_size": 8},
     {"kind": "mamba2", "num_heads": 3, "state_size": 16, "bias": True, "min_step": 0.01, "max_step": 0.5},
+    {"kind": "kda", "num_heads": 4, "head_dim": 8},
 ]
 # As in a trained model, the inputs have a mean, and some channels hardly vary around it.
 SPREAD = torch.tensor([0.02] * 4 + [1.0] * (WIDTH - 4))
@@ -188,7 +188,7 @@ def test_a_head_decays_over_the_distance_at_which_its_teacher_attends(fields):
         source = block(ATTENTION | {"window": window})
         source.qkv.weight[:32] = 0  # without queries, attention is even over the window
         target = converted(source, fields)
-        rates = target.A_log.exp() * torch.nn.functional.softplus(target.dt_bias)
+        rates = target.A_log.exp() * torch.nn.functional.softplus(target.dt_bias).view(4, -1).mean(1)
         typical = math.factorial(window) ** (1 / window) - 1  # the geometric mean of 1 + distance, less 1
         assert (1 / rates.expm1()).tolist() == pytest.approx([typical] * 4, rel=0.3)
 
