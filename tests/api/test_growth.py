@@ -31,7 +31,8 @@ DENSE = {
     },
     "schedule": {"mixer": [{"use": "attn"}], "ffn": [{"use": "dense"}]},
 }
-LIKE_DENSE = {"intermediate_size": 17, "bias": True, "gated": True, "activation": "silu"}
+LIKE_DENSE = {"activation_scale": 1.0, "limit": None, "up_offset": 0.0}
+LIKE_DENSE |= {"intermediate_size": 17, "bias": True, "gated": True, "activation": "silu"}
 MOE, SWITCH = (LIKE_DENSE | {"kind": kind, "num_experts": 4} for kind in ("moe", "switch"))
 IDS = tokens(4, 12)
 grow = partial(bl.grow, calibration_tokens=24, length=12)  # little text, since sampling it takes time

@@ -16,7 +16,7 @@ from blockloom.graphs.devices import tensor_bytes
 from blockloom.testing.tensors import assert_close
 
 CPU, FAR = torch.device("cpu"), torch.device("meta")  # the only other device that every build of torch can name
-MAP = {"": "cpu", "layers.1-3": "cpu:1", "layers.7-8": "cpu:1", "head": "cpu:1"}
+MAP = {"": "cpu", "layers.1-3": "cpu:1", "layers.9-10": "cpu:1", "head": "cpu:1"}
 
 
 class Far(torch.Tensor):
@@ -90,7 +90,7 @@ def test_the_double_refuses_to_mix_devices(far):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_spread_model_equals_a_whole_one(checkpoint, far, quantize, tmp_path):
     spread, whole = bl.load(checkpoint, quantize=quantize, device_map=MAP), bl.load(checkpoint, quantize=quantize)
-    assert [device == FAR for device in spread.device_map.values()] == [0, 0, 1, 1, 1, 0, 0, 0, 1, 1, 1]
+    assert [device == FAR for device in spread.device_map.values()] == [0, 0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 1, 1]
     cache = spread.new_cache(3, 16).select([2, 0, 0])
     for placed, state in zip(EVERY_KIND.placements, cache.states, strict=True):
         assert {tensor.device for tensor in state.values()} <= {spread.device_map[f"layers.{placed.layer}"]}
@@ -118,7 +118,7 @@ def test_a_seed_gives_the_same_weights_on_any_devices(far):
 
 def test_gradients_cross_devices_and_a_tied_head_stays_with_the_embedding(far):
     spec, batch = EVERY_KIND.replace({"head.tied": True}), mixed_batch()
-    partly = MAP | {"layers.7": "cpu"}  # training that layer asks autocast about its device, and it doesn't know meta
+    partly = MAP | {"layers.9": "cpu"}  # training that layer asks autocast about its device, and it doesn't know meta
     spread, whole = (bl.build(spec, dtype="float64", device_map=device_map) for device_map in (partly, None))
     assert spread.head.norm.weight.device == CPU
     for model in (spread, whole):
@@ -155,8 +155,8 @@ def test_auto_keeps_within_max_memory_and_takes_the_cpu_last(cards, large):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"device_map": {"embedding": "cpu"}}, "no device for layers.0, layers.1, layers.2 and 7 more"),
-        ({"device_map": {"": "cpu", "layers.9": "cpu"}}, "'layers.9' names no part"),
+        ({"device_map": {"embedding": "cpu"}}, "no device for layers.0, layers.1, layers.2 and 9 more"),
+        ({"device_map": {"": "cpu", "layers.11": "cpu"}}, "'layers.11' names no part"),
         ({"device_map": {"": "cpu", "model.norm": "cpu", "lm_head": "cpu:1"}}, "put head on different devices"),
         ({"device_map": {"": "disk"}}, "'disk' is not a device"),
         ({"device_map": "meta"}, "holds no weights"),
