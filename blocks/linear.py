@@ -127,12 +127,16 @@ class Linear(nn.Module):
         return f"{self.shape}, {stored}, bias={self.bias is not None}"
 
 
+_OWN_FORWARD = Linear.forward  # to notice when someone replaces it on the class
+
+
 def with_epilogue(layer: nn.Module, x: Tensor, choices: Tensor | None, epilogue: ops.Epilogue) -> Tensor:
     """`epilogue.apply(layer(x, choices))`, fused unless something may want the layer's own output.
 
     That could be autograd, a hook, an adapter around the layer, or the all-reduce of a sharded one.
     """
-    if type(layer) is Linear and not torch.is_grad_enabled() and not has_forward_hooks(layer):
+    is_plain = Linear.forward is _OWN_FORWARD and not torch.is_grad_enabled()
+    if type(layer) is Linear and is_plain and not has_forward_hooks(layer):
         return layer.fused(x, choices, epilogue)
     return epilogue.apply(layer(x, choices))
 

@@ -14,6 +14,8 @@ from blockloom.specs import BlockSpec, ModelSpec
 from blockloom.specs.layers import Placement
 from blockloom.specs.parallel import ParallelSpec
 
+_MLP_FORWARD = MLP.forward  # to notice when someone replaces it on the class
+
 
 def _norm(spec: ModelSpec) -> Norm:
     norm = spec.norm
@@ -81,8 +83,9 @@ class Residual(nn.Module):
     def _only_adds(self) -> bool:
         """Whether nothing scales, normalises or watches the block's output, so that its last product can add it."""
         scales = self.branch_scale, self.block_spec.input_scale, self.block_spec.output_scale
-        is_watched = type(self.block) is not MLP or has_forward_hooks(self.block) or torch.is_grad_enabled()
-        return self.placement == "pre" and scales == (1, 1, 1) and not is_watched
+        is_plain = type(self.block) is MLP and MLP.forward is _MLP_FORWARD
+        is_watched = has_forward_hooks(self.block) or torch.is_grad_enabled()
+        return self.placement == "pre" and scales == (1, 1, 1) and is_plain and not is_watched
 
 
 class Layer(nn.ModuleDict):

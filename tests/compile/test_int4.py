@@ -43,7 +43,7 @@ def test_it_is_stored_as_q4_0_and_rounds_no_worse():
 def test_the_head_and_recurrent_blocks_get_int8_and_so_do_rows_that_are_not_whole_groups():
     formats = names_by_layer(bl.build(GROUPED, quantize="int4", device="meta"))
     in_int8 = {name for name, format in formats.items() if format == "int8"}
-    assert in_int8 == {name for name in formats if name.startswith(("head.", "layers.0.mixer."))}
+    assert in_int8 == {name for name in formats if name.startswith(("head.", "layers.0.mixer.", "layers.3.mixer."))}
     assert set(names_by_layer(bl.build(GROUPED, quantize="int4-all", device="meta")).values()) == {"int4"}
     assert set(names_by_layer(bl.build(mixture(), quantize="int4-all", device="meta")).values()) == {"int8"}
 
