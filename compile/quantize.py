@@ -44,13 +44,18 @@ def prepare_skeleton(model: Model, quantize: Quantize) -> None:
         linear.use_format(format)
 
 
-def inference_copy(model: Model, quantize: Quantize) -> Model:
-    """A copy of the model's modules, in eval mode. It shares the hooks, and every tensor that it doesn't quantise."""
+def require_plain_structure(model: Model) -> None:
+    """Refuse a model whose modules are no longer those that its spec describes."""
     if any(hasattr(module, "enable_adapters") for module in model.modules()):  # a copy would miss peft's switches
         raise InputError("the model holds peft's adapters: merge them first, with `merge_and_unload()`")
     if len(model.residuals) != len(model.spec.placements):
         counts = f"{len(model.residuals)} blocks, but its spec has {len(model.spec.placements)}"
         raise InputError(f"the model has {counts}: to change a design, use `grow`")
+
+
+def inference_copy(model: Model, quantize: Quantize) -> Model:
+    """A copy of the model's modules, in eval mode. It shares the hooks, and every tensor that it doesn't quantise."""
+    require_plain_structure(model)
     kept = [value for name, value in vars(model).items() if not name.startswith("_")]  # its spec, tokenizer and so on
     for module in model.modules():
         kept += [*forward_hooks(module), *forward_hook_options(module)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from blockloom.blocks.ops import upcast
 from blockloom.blocks.torch_internals import forward_hooks
 from blockloom.common.errors import InputError, NumericalError
-from blockloom.compile.quantize import Quantize, inference_copy
+from blockloom.compile.quantize import Quantize, inference_copy, require_plain_structure
 from blockloom.compile.regions import Compiler, check_backend
 from blockloom.compile.sharding import collectives
 from blockloom.graphs.devices import free_memory
@@ -235,6 +235,7 @@ class Core:
                 "the engine runs the model's layers and never calls the model itself, so a forward hook on the whole "
                 "model would not fire: put it on a part, such as model.layers[0] or model.head"
             )
+        require_plain_structure(model)
         check_backend(self.compiler.adapt_to(model), model.device)
         if hasattr(self, "runner"):
             self.close()

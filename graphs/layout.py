@@ -107,7 +107,7 @@ def locate(
         slots = start + column
         kv_end = slots + 1
     else:
-        kv_end = start + prefix.sum(1, keepdim=True) + (~prefix).cumsum(1)
+        kv_end = start + prefix.long().sum(1, keepdim=True) + (~prefix).cumsum(1)  # TensorRT sums booleans as floats
         slots = torch.where(prefix, start + prefix.cumsum(1), kv_end) - 1
     return Context(
         mask=mask,

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from functools import cache
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import blockloom as bl
 from blockloom.blocks import ops
 from blockloom.blocks.cpu import background, deferral, kernel_cache, runtime, target
 from blockloom.blocks.ops import projection
+from blockloom.compile import regions, stored_graphs
 from blockloom.compile.regions import Compiler
 from blockloom.engine.weights import Checksum
 from blockloom.specs.kinds import MLPSpec, MoESpec
@@ -27,7 +29,7 @@ SCORES = torch.arange(5.0)[None]
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled(monkeypatch, tmp_path):
     """As in a new process with an empty cache. Lists the kernels that it then waits for."""
     kernels = []
 
@@ -37,6 +39,8 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(runtime, "object_code", object_code)
     monkeypatch.setattr(runtime, "_loaded", {})
+    monkeypatch.setattr(stored_graphs, "cache_folder", lambda name: tmp_path)  # or another test's graph would run
+    monkeypatch.setattr(regions, "_shared_graph", cache(regions._shared_graph.__wrapped__))
     monkeypatch.setattr(deferral, "is_cached", lambda kernel, types: False)
     monkeypatch.setattr(deferral, "_accounts", defaultdict(deferral._Account))
     monkeypatch.setattr(deferral, "_missing", set())
