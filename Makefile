@@ -8,7 +8,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxproces
 
 NEWEST ?= .venv-newest
 
-.PHONY: install demo test test-slow test-newest lint gpu-check
+.PHONY: install demo test test-slow test-exhaustive test-newest lint gpu-check
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -26,7 +26,11 @@ test: install
 	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+# The integer products as other processors get them. Run it when you change them; CI has no time for it.
+test-exhaustive: install
+	$(PYTEST) -m exhaustive
 
 # What `pip install .` gives a user, with the newest torch, under the tests of compiling, replay and torch's private parts.
 test-newest:

@@ -136,6 +136,7 @@ def test_gemv_and_its_epilogue(monkeypatch, tokens, gated):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not target.X86, reason="Numba could not generate the x86 instructions")
 @pytest.mark.parametrize(
     "arguments", ["run avx512", "run arm", "compile avx-vnni", "compile avx512", "compile avx512-vnni", "compile arm"]
