@@ -191,7 +191,8 @@ class _Graph:
 
     def __init__(self, function: Callable[..., Result], case: _Case, store: GraphStore) -> None:
         self.function, self.store, self.one_token = function, store, case.one_token
-        self.options = _OPTIONS | (_ONE_TOKEN if case.one_token else _MANY_TOKENS)
+        # Naming the threads puts them in the key of Inductor's cache. Its code for one thread is wrong on more.
+        self.options = _OPTIONS | {"cpp.threads": case.threads} | (_ONE_TOKEN if case.one_token else _MANY_TOKENS)
         self.compilations = self.runs = 0
         self._first_runs: dict[int, tuple[Trace, InductorCall | None]] = {}  # by thread
 
