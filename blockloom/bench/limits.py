@@ -65,14 +65,12 @@ def _register_rate(paired: bool) -> float:
 
 def _integer_rate() -> float:
     """The same for the products of quantised weights."""
-    rows, pairs, depth, rounds, threads = 8, 8, 2048, 3000, torch.get_num_threads()
-    chunk_depth, words = target.INTEGER_CHUNK
-    weights = torch.ones(depth, dtype=torch.int8)
-    chunks = torch.zeros(depth // chunk_depth * pairs * words, dtype=torch.int32)
-    sink, listed = torch.zeros(threads, rows * pairs * target.LANES), torch.zeros(rows, dtype=torch.int64)
-    arguments = weights, listed, rows, depth, chunks, pairs, rounds, sink
-    spin = runtime.bind(f"{__package__}.limits_kernel:spin_integers", threads, *arguments)
-    return 2 * threads * rows * pairs * depth * rounds / _best_seconds(spin, sink.device)
+    pairs, depth, rounds, threads = target.INTEGER_TILE, 512, 50_000, torch.get_num_threads()
+    sink, weights = torch.zeros(threads, pairs, 2 * target.LANES), torch.zeros(depth, dtype=torch.int8)
+    staged, inputs = torch.zeros(depth // 4, 2 * target.LANES), torch.zeros(depth, dtype=torch.int32)
+    arguments = weights, staged, inputs, torch.zeros(pairs, dtype=torch.int64), pairs, depth // target.INT8_GROUP
+    spin = runtime.bind(f"{__package__}.limits_kernel:spin_integers", threads, *arguments, rounds, sink)
+    return 2 * sink.numel() * depth * rounds / _best_seconds(spin, sink.device)
 
 
 def decode_bytes(model: Model, rows: int, context: int) -> float:

@@ -1,6 +1,6 @@
 """The product kernels' inner loops with nothing around them, to measure the processor's arithmetic."""
 
-from blockloom.blocks.cpu.batched_tiles import MOST_PAIRS, add_products
+from blockloom.blocks.cpu.batched_tiles import multiply_staged
 from blockloom.blocks.cpu.simd import Pointer, kernel, offset
 from blockloom.blocks.cpu.target import LANES, PANEL, ROWS
 from blockloom.blocks.cpu.tiles import outer_tile
@@ -17,14 +17,14 @@ def spin_integers(
     part: int,
     parts: int,
     w: Pointer,
-    rows: Pointer,
-    count: int,
-    depth: int,
-    chunks: Pointer,
+    staged: Pointer,
+    x: Pointer,
+    inputs: Pointer,
     pairs: int,
+    groups: int,
     rounds: int,
     sink: Pointer,
 ) -> None:
-    own = offset(sink, part * count * MOST_PAIRS * LANES)
+    sums = offset(sink, part * pairs * 2 * LANES)
     for _ in range(rounds):
-        add_products(w, own, depth, rows, count, depth, chunks, pairs, own, True, w, (0, 0), 0)
+        multiply_staged(w, 0, 0, staged, staged, x, inputs, pairs, 1, groups, sums)

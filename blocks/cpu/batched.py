@@ -1,44 +1,35 @@
-"""Products for quantised weights, and for batches too small to fill a panel. `matmul.py` describes the plan.
+"""Products for batches too small to fill a panel, and with quantised weights for all larger ones too.
 
-Vectors lie along the depth, so any number of pairs fills them. The weights are unpacked in registers, once for a tile
-of several pairs. `prepare` first copies each pair's input into chunks: as floats, or as `integers.py` describes. The
-chunks lie in the order that they are read: by tile, then along the depth, then by pair.
+`matmul.py` describes the plan. Each lane of a vector is one row of the weights, and each input value is broadcast to
+all lanes. So any number of pairs fills the vectors, and no sum has to be added up across lanes. The LANES rows of one
+vector are a *run*. Two runs at a time are *staged* for all pairs: transposed and unpacked into the first-level cache.
 """
 
-from .batched_tiles import BLOCK_ROWS, MOST_PAIRS, RUN, STREAMS, add_products, chunk_sizes, prepare_chunk, row_totals
+from typing import NamedTuple
+
+from .batched_tiles import SCALES_AT_ONCE, group_sizes, multiply_staged, stage, transpose_scales
 from .epilogue import Epilogue, columns, finish
+from .integers import has_group_scales
 from .matmul import sorted_pairs
-from .simd import Pointer, fetch, integer_scratch, kernel, offset, per_line, scratch, share
+from .simd import Pointer, divide_up, fetch, kernel, load, offset, per_line, scratch, share, total
 from .target import LANES
 
-_LISTED_ROWS = BLOCK_ROWS + 2  # the last tile of rows may pass the block's end
-_CACHED_WORDS = 4096  # of a tile's input; this much waits in the first-level cache while a block of rows passes
+_STAGED_VECTORS = 384
+_MOST_PAIRS = 256  # in one pass over the weights; their inputs wait in the second-level cache
 
 
-@kernel
-def _tile_size(pairs: int, largest: int) -> int:
-    """The next tile of this many remaining pairs. Tiles come in powers of two."""
-    while largest > pairs:
-        largest //= 2
-    return largest
+class Run(NamedTuple):
+    w: Pointer  # its first row
+    scales: Pointer  # that row's, for int4
+    rows: int  # the first LANES of them count
 
 
-@kernel
-def prepare(
-    part: int, parts: int, plan: Pointer, experts: int, x: Pointer, w: Pointer, k: int, chunks: Pointer
-) -> None:
-    """Threads split the pairs. `w` is here for its type."""
-    inputs, (depth, words, _, largest) = sorted_pairs(plan, experts)[1], chunk_sizes(w, chunks)
-    (first, end), count = share(plan[experts], 1, part, parts), (k + depth - 1) // depth
-    for expert in range(experts):
-        tile = plan[expert]
-        while tile < plan[expert + 1]:
-            size = _tile_size(plan[expert + 1] - tile, largest)
-            for at in range(max(first, tile), min(end, tile + size)):
-                for chunk in range(count):
-                    target = offset(chunks, (tile * count + chunk * size + at - tile) * words)
-                    prepare_chunk(w, offset(x, inputs[at] + chunk * depth), k - chunk * depth, target)
-            tile += size
+class Scratch(NamedTuple):
+    """Room for two runs. In each array, their vectors alternate."""
+
+    staged: Pointer
+    scales: Pointer  # a vector for each staged group
+    sums: Pointer  # a vector for each pair
 
 
 @kernel
@@ -47,7 +38,7 @@ def multiply(
     parts: int,
     plan: Pointer,
     experts: int,
-    chunks: Pointer,
+    x: Pointer,
     w: Pointer,
     group_scales: Pointer,
     k: int,
@@ -55,100 +46,102 @@ def multiply(
 ) -> None:
     """Threads split the outputs. `group_scales` is read only for int4.
 
-    A core reads memory fastest in several streams at once. So each block of rows is a run from each of STREAMS places:
-    the quarters of a thread's rows, or if the product is gated, the halves of its rows in each half of the matrix.
+    The two runs are neighbours, or if the product is gated, the same outputs in each half of the matrix.
     """
-    epilogue, order = Epilogue(*last), sorted_pairs(plan, experts)[0]
-    outputs, halves, segments = epilogue.outputs, epilogue.halves, STREAMS // epilogue.halves
-    sums, rows = scratch(_LISTED_ROWS * MOST_PAIRS * LANES), integer_scratch(_LISTED_ROWS)
-    depth, words, per_element, largest = chunk_sizes(w, chunks)
-    (first, end), stride, groups = share(outputs, RUN, part, parts), k // per_element, k // 32
-    segment = (end - first + segments * RUN - 1) // (segments * RUN) * RUN
-    apart = (outputs, segment) if halves == 2 else (segment, 2 * segment)  # in rows; their sum is the fourth stream's
-    count = 0
-    for expert in range(experts):
-        start, stop = plan[expert], plan[expert + 1]
-        for output in range(first, first + segment if stop > start else first, RUN):
-            row = expert * halves * outputs + output
-            weights, scales = offset(w, row * stride), offset(group_scales, row * groups)
-            if output == first:
-                _fetch_runs(weights, apart, stride)
-            if output == first or output + (segments - 1) * segment + RUN > end:
-                count = _list_rows(rows, end - output, segment, halves, outputs)
-            if per_element == 2:
-                _fetch_runs(offset(scales, RUN * groups), apart, groups)
-            tile, share_of_pair = start, 1 / (stop - start)
-            while tile < stop:
-                size = _tile_size(stop - tile, largest)
-                inputs = offset(chunks, tile * ((k + depth - 1) // depth) * words)
-                ahead = offset(weights, int(RUN * stride * (1 + (tile - start) * share_of_pair)))
-                _multiply_block(weights, scales, rows, count, k, inputs, size, sums, ahead, apart, size * share_of_pair)
-                for number in range(count // RUN if halves == 1 else count // (2 * RUN)):
-                    own, at = offset(sums, number * halves * RUN * MOST_PAIRS * LANES), output + number * segment
-                    _finish_run(epilogue, own, offset(order, tile), size, expert, at, min(RUN, end - at))
-                tile += size
+    epilogue, (order, inputs) = Epilogue(*last), sorted_pairs(plan, experts)
+    outputs, halves, (depth, elements, _, _) = epilogue.outputs, epilogue.halves, group_sizes(w, x)
+    memory = Scratch(
+        scratch(_STAGED_VECTORS * LANES), scratch(_STAGED_VECTORS * LANES // 8), scratch(_MOST_PAIRS * 2 * LANES)
+    )
+    (first, end), groups = share(outputs, LANES, part, parts), k // depth
+    stride, width, apart = groups * elements, 2 * LANES // halves, outputs if halves == 2 else LANES
+
+    for expert in range(experts if first < end else 0):
+        for start in range(plan[expert], plan[expert + 1], _MOST_PAIRS):
+            pairs, matrix = min(plan[expert + 1] - start, _MOST_PAIRS), expert * halves * outputs
+            _fetch_runs(w, matrix + first, apart, stride)
+            _fetch_runs(group_scales, matrix + first, apart, groups if has_group_scales(w) else 0)
+            for number in range(divide_up(end - first, width)):
+                output = first + number * width
+                row, shift = matrix + output, apart if halves == 2 or output + LANES < end else 0
+                left = Run(offset(w, row * stride), offset(group_scales, row * groups), end - output)
+                right_rows = left.rows if halves == 2 else left.rows - shift
+                right = Run(offset(left.w, shift * stride), offset(left.scales, shift * groups), right_rows)
+                upcoming = width if output + width < end else 0
+                _fetch_runs(group_scales, row + upcoming, apart, groups if has_group_scales(w) else 0)
+                ahead = offset(left.w, upcoming * stride)
+                _multiply_runs(left, right, groups, x, offset(inputs, start), pairs, memory, ahead, apart * stride)
+
+                for side in range(min(2 // halves, divide_up(end - output, LANES))):
+                    these = columns(epilogue, expert, output + side * LANES, end - output - side * LANES)
+                    for pair in range(pairs):
+                        sums = offset(memory.sums, 2 * pair * LANES)
+                        finish(epilogue, these, order[start + pair], load(sums, side * LANES), load(sums, LANES))
 
 
 @kernel
-def _list_rows(rows: Pointer, remaining: int, segment: int, halves: int, outputs: int) -> int:
-    """List a block's rows, counted from its first, and return how many. A short run repeats its last row."""
-    count, shift = 0, 0
-    while count < BLOCK_ROWS and shift < remaining:
-        for half in range(halves):
-            for r in range(RUN):
-                rows[count + r] = half * outputs + min(shift + r, remaining - 1)
-            count += RUN
-        shift += segment
-    rows[count] = rows[count + 1] = 0
-    return count
-
-
-@kernel
-def _finish_run(
-    epilogue: Epilogue, sums: Pointer, pairs: Pointer, size: int, expert: int, output: int, width: int
-) -> None:
-    """Add up the lanes of a run's sums, and write its outputs. A second half's run follows the first's."""
-    for r in range(0, width, LANES):
-        these = columns(epilogue, expert, output + r, width - r)
-        for pair in range(size):
-            own = offset(sums, (r * MOST_PAIRS + pair) * LANES)
-            totals = row_totals(own)
-            second = row_totals(offset(own, RUN * MOST_PAIRS * LANES)) if epilogue.halves == 2 else totals
-            finish(epilogue, these, pairs[pair], totals, second)
-
-
-@kernel
-def _fetch_runs(matrix: Pointer, apart: tuple[int, int], stride: int) -> None:
-    """Prefetch a run of rows in each stream."""
-    for i in range(0, RUN * stride, per_line(matrix)):
-        for shift in (0, apart[0], apart[1], apart[0] + apart[1]):
-            fetch(matrix, i + shift * stride)
-
-
-@kernel
-def _multiply_block(
-    w: Pointer,
-    group_scales: Pointer,
-    rows: Pointer,
-    count: int,
-    k: int,
+def _multiply_runs(
+    left: Run,
+    right: Run,
+    groups: int,
+    x: Pointer,
     inputs: Pointer,
-    size: int,
-    sums: Pointer,
+    pairs: int,
+    memory: Scratch,
     ahead: Pointer,
-    apart: tuple[int, int],
-    pace: float,
+    apart: int,
 ) -> None:
-    """Multiply `count` rows by a tile of `size` pairs.
+    """Leave the products in `memory.sums`, and meanwhile prefetch the next two runs: at `ahead`, and `apart` from it.
 
-    Each tile prefetches its share of the next block, `pace`, so that memory is busy for as long as the multipliers are.
+    The prefetches are spread evenly, so that memory is busy for as long as the multipliers are.
     """
-    depth, words, per_element, _ = chunk_sizes(w, inputs)
-    start, stride, most = 0, k // per_element, int(_CACHED_WORDS / (size * words)) * depth
-    streams = apart[0] * stride, apart[1] * stride
-    while start < k:
-        length = most if k - start > most + most // 4 else k - start
-        weights, scales = offset(w, start // per_element), offset(group_scales, start // 32)
-        add_products(weights, scales, k, rows, count, length, inputs, size, sums, start > 0, ahead, streams, pace)
-        ahead = offset(ahead, int(RUN * (length // per_element) * pace))
-        inputs, start = offset(inputs, length // depth * size * words), start + length
+    _, elements, operands, tile = group_sizes(left.w, x)
+    room = _STAGED_VECTORS if pairs > 8 else _STAGED_VECTORS // 2  # with few, prefetched weights need the cache more
+    blocks = divide_up(groups, room // (2 * operands))
+    step = divide_up(LANES * elements, divide_up(pairs, tile) + 1)  # staging counts as one more tile
+    for block in range(blocks):
+        first, end = share(groups, 4, block, blocks)  # so that only the last has a part of a vector
+        cursor = offset(ahead, first * LANES * elements)
+        for side in range(2):
+            run, staged = right if side else left, offset(memory.staged, side * LANES)
+            if has_group_scales(run.w):
+                scales = offset(memory.scales, side * LANES)
+                _transpose_scales(offset(run.scales, first), groups, run.rows, end - first, scales)
+            weights, own = offset(run.w, first * elements), offset(cursor, side * apart)
+            stage(weights, x, groups * elements, run.rows, end - first, staged, own, step)
+        done = 0
+        while done < pairs:
+            cursor, size = offset(cursor, (end - first) * step), _tile_size(pairs - done, tile)
+            sums, own_inputs = offset(memory.sums, done * 2 * LANES), offset(inputs, done)
+            multiply_staged(
+                cursor, apart, step, memory.staged, memory.scales, x, own_inputs, size, first, end - first, sums
+            )
+            done += size
+
+
+@kernel
+def _tile_size(pairs: int, largest: int) -> int:
+    """The next tile of this many remaining pairs. Those below the largest are powers of two."""
+    if pairs >= largest and (largest, pairs) != (6, 8):  # a last tile of two would leave the multipliers waiting
+        return largest
+    return 4 if pairs >= 4 else min(pairs, 2)
+
+
+@kernel
+def _transpose_scales(scales: Pointer, stride: int, rows: int, count: int, out: Pointer) -> None:
+    """Write a vector of the rows' scales for each of `count` groups."""
+    if count >= SCALES_AT_ONCE:
+        for start in range(0, count, SCALES_AT_ONCE):
+            group = min(start, count - SCALES_AT_ONCE)
+            transpose_scales(offset(scales, group), stride, rows, offset(out, group * 2 * LANES))
+    else:
+        for group in range(count):
+            for row in range(LANES):
+                out[group * 2 * LANES + row] = total(load(scales, min(row, rows - 1) * stride + group, 1))
+
+
+@kernel
+def _fetch_runs(matrix: Pointer, row: int, apart: int, stride: int) -> None:
+    for i in range(0, LANES * stride, per_line(matrix)):
+        fetch(matrix, row * stride + i)
+        fetch(matrix, (row + apart) * stride + i)

@@ -1,7 +1,10 @@
-"""The inner loops of `batched.py`. The type of the input's chunks says whether they are integers."""
+"""The inner loops of `batched.py`. The types of the weights and of the input choose the arithmetic.
 
-from collections.abc import Callable
-from functools import partial
+The depth is taken a *group* at a time. For floats a group is 16 bytes of each row; for integers, see `integers.py`.
+Unpacked, a group is several *operands*: vectors of weights, each of which meets one word of each pair's input.
+"""
+
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -13,244 +16,202 @@ from . import integers
 from .simd import (
     BFLOAT16,
     F32,
+    FLOAT16,
     FLOATS,
+    I32,
     I64,
     INT,
     PAIR,
     WORDS,
-    lane_sums,
+    broadcast,
     multiply_add,
     prefetch,
     primitive,
     read,
+    read_columns,
+    row_starts,
     shuffle,
-    vector,
+    transposed,
     write,
 )
-from .target import FLOAT_CHUNK, INTEGER_CHUNK, LANES, ROWS
+from .target import FLOAT_TILE, INTEGER_TILE, LANES
+from .tiles import add_pairs
 
-_Emit = Callable[[int, ir.Value | None], None]
-"""Emits the code for a chunk of 4 or 2 vectors; with a count, for one that has only so many values."""
-
-STREAMS, RUN = 4, 8  # a block is a run of consecutive rows from each stream
-BLOCK_ROWS = STREAMS * RUN
-MOST_PAIRS = 8
-_MANY_REGISTERS = ROWS == 8
+SCALES_AT_ONCE = 8
 
 
 class _Sizes(NamedTuple):
-    depth: int  # the values in a chunk
-    words: int  # that a chunk of input takes
-    per_element: int  # the weights in an element of w
-    largest_tile: int  # in pairs
-
-    @property
-    def is_integer(self) -> bool:
-        return (self.depth, self.words) == INTEGER_CHUNK
+    depth: int  # the values in a group
+    elements: int  # of w, in a group of one row
+    operands: int
+    tile: int  # the most pairs whose sums for two runs fit the registers
 
 
-def _sizes(w: ir.Value, chunks: ir.Value) -> _Sizes:
-    if chunks.kind.dtype == PAIR:
-        return _Sizes(*INTEGER_CHUNK, 2 if w.kind.dtype == types.uint8 else 1, MOST_PAIRS)
-    return _Sizes(*FLOAT_CHUNK, 1, MOST_PAIRS if _MANY_REGISTERS else 4)
-
-
-def _tile_rows(is_integer: bool, pairs: int) -> int:
-    """As many as the registers hold, beside their sums."""
-    if not is_integer:
-        return 3
-    return 2 if _MANY_REGISTERS or pairs == 1 else 1
+def _sizes(w: ir.Value, x: ir.Value) -> _Sizes:
+    if x.kind.dtype == PAIR:
+        depth, size = integers.group_size(w)
+        return _Sizes(depth, size, depth // 4, INTEGER_TILE)
+    depth = 128 // w.kind.dtype.bitwidth
+    return _Sizes(depth, depth, depth // 2 if x.kind.dtype == BFLOAT16 else depth, FLOAT_TILE)
 
 
 @primitive(types.UniTuple(INT, 4), None, None)
-def chunk_sizes(builder: ir.IRBuilder, w: ir.Value, chunks: ir.Value) -> ir.Value:
-    return cgutils.pack_array(builder, [I64(size) for size in _sizes(w, chunks)])
+def group_sizes(builder: ir.IRBuilder, w: ir.Value, x: ir.Value) -> ir.Value:
+    return cgutils.pack_array(builder, [I64(size) for size in _sizes(w, x)])
 
 
-def _last_chunk(builder: ir.IRBuilder, left: ir.Value, depth: int, emit: _Emit) -> None:
-    """Emit the code for a chunk of which only `left` values exist. Exactly half of one is common, and needs no mask."""
-    with builder.if_else(builder.icmp_signed("==", left, I64(depth // 2))) as (is_half, is_other):
-        with is_half:
-            emit(2, None)
-        with is_other:
-            emit(4, left)
+def _widen_float16(builder: ir.IRBuilder, words: Sequence[ir.Value]) -> list[ir.Value]:
+    halves = [builder.bitcast(word, ir.VectorType(ir.HalfType(), 2 * LANES)) for word in words]
+    return [builder.fpext(shuffle(builder, h, h, range(i, 2 * LANES, 2)), FLOATS) for h in halves for i in (0, 1)]
 
 
-def _read_vector(
-    builder: ir.IRBuilder, chunk: ir.Value, element: types.Type, number: int, count: ir.Value | None
-) -> ir.Value:
-    start = I64(number * LANES)
-    return read(builder, chunk, element, start, None if count is None else builder.sub(count, start))
+def _unpack(builder: ir.IRBuilder, w: ir.Value, x: ir.Value, words: list[ir.Value]) -> list[ir.Value]:
+    """The operands of a group, from its words."""
+    element, words = w.kind.dtype, [builder.bitcast(word, WORDS) for word in words]
+    if x.kind.dtype == PAIR:
+        words = integers.unpack(builder, w, words)
+    elif element == FLOAT16:
+        words = _widen_float16(builder, words)
+    elif element == BFLOAT16 and x.kind.dtype != BFLOAT16:
+        words = [half for word in words for half in (builder.shl(word, WORDS(16)), builder.and_(word, WORDS(-0x10000)))]
+    return [builder.bitcast(word, FLOATS) for word in words]
 
 
-def _is_deinterleaved(element: types.Type, count: ir.Value | None) -> bool:
-    """Whether every two vectors of a chunk hold the even values and then the odd. So bfloat16 widens in one step."""
-    return element == BFLOAT16 and count is None
+def _alternating(builder: ir.IRBuilder, index: ir.Value, per_group: int, number: int, side: int = 0) -> ir.Value:
+    """Where a run's vector `number` of group `index` starts, in an array where two runs' vectors alternate."""
+    return builder.add(builder.mul(index, I64(per_group * 2 * LANES)), I64((2 * number + side) * LANES))
 
 
-def _read_weights(
-    builder: ir.IRBuilder, chunk: ir.Value, element: types.Type, number: int, count: ir.Value | None
-) -> ir.Value:
-    if not _is_deinterleaved(element, count):
-        return _read_vector(builder, chunk, element, number, count)
-    address = builder.bitcast(builder.gep(chunk, [I64(number // 2 * 2 * LANES)]), WORDS.as_pointer())
-    words = builder.load(address, align=1)
-    return builder.bitcast(
-        builder.and_(words, WORDS(-0x10000)) if number % 2 else builder.shl(words, WORDS(16)), FLOATS
-    )
+@primitive(types.none, None, INT, INT, None)
+def transpose_scales(builder: ir.IRBuilder, scales: ir.Value, stride: ir.Value, rows: ir.Value, out: ir.Value) -> None:
+    """Write a run's float16 scales for SCALES_AT_ONCE groups."""
+    for group, value in enumerate(_widen_float16(builder, read_columns(builder, scales, 0, stride, rows))):
+        write(builder, out, I64(group * 2 * LANES), value)
 
 
-@primitive(types.none, None, None, INT, None)
-def prepare_chunk(builder: ir.IRBuilder, w: ir.Value, x: ir.Value, left: ir.Value, chunk: ir.Value) -> None:
-    """Write a chunk of input from `x`, of which `left` values remain."""
-    sizes = _sizes(w, chunk)
-
-    def emit(vectors: int, count: ir.Value | None) -> None:
-        if sizes.is_integer:
-            integers.quantize_chunk(builder, sizes.per_element == 2, x, vectors, count, chunk)
-            return
-        values = [_read_vector(builder, x, types.float32, number, count) for number in range(vectors)]
-        if _is_deinterleaved(w.kind.dtype, count):
-            pairs = zip(values[::2], values[1::2], strict=True)
-            values = [shuffle(builder, *pair, range(first, 2 * LANES, 2)) for pair in pairs for first in (0, 1)]
-        for number, value in enumerate(values):
-            write(builder, chunk, I64(number * LANES), value)
-
-    with builder.if_else(builder.icmp_signed(">=", left, I64(sizes.depth)), likely=True) as (is_whole, is_last):
-        with is_whole:
-            emit(4, None)
-        with is_last:
-            _last_chunk(builder, left, sizes.depth, emit)
+def _prefetch_group(
+    builder: ir.IRBuilder, ahead: ir.Value, x: ir.Value, stream: ir.Value, step: ir.Value, group: ir.Value
+) -> None:
+    """Prefetch the `step` elements that are this group's share. They are at most half of what it has in one run."""
+    lines = max(1, LANES * _sizes(ahead, x).elements * ahead.kind.dtype.bitwidth // 1024)
+    start = builder.gep(ahead, [builder.add(stream, builder.mul(group, step))])
+    for line in range(lines):
+        prefetch(builder, builder.gep(start, [builder.udiv(builder.mul(step, I64(line)), I64(lines))]), locality=3)
 
 
-@primitive(types.none, None, None, INT, None, INT, INT, None, INT, None, types.boolean, None, None, types.float32)
-def add_products(
+@primitive(types.none, None, None, INT, INT, INT, None, None, INT)
+def stage(
     builder: ir.IRBuilder,
     w: ir.Value,
-    scales: ir.Value,
-    k: ir.Value,
+    x: ir.Value,
+    stride: ir.Value,
     rows: ir.Value,
-    count: ir.Value,
-    depth: ir.Value,
-    chunks: ir.Value,
-    pairs: ir.Value,
-    sums: ir.Value,
-    add: ir.Value,
+    groups: ir.Value,
+    out: ir.Value,
     ahead: ir.Value,
-    streams: ir.Value,
-    pace: ir.Value,
+    step: ir.Value,
 ) -> None:
-    """Multiply `depth` columns of the `count` listed `rows` of w [N, k] by a tile of pairs.
+    """Write the operands of a run's first `groups`, and prefetch from `ahead`. `x` is here for its type."""
+    words = _sizes(w, x).elements * w.kind.dtype.bitwidth // 32  # in a group; a vector holds one or more groups
+    starts = [builder.bitcast(start, I32.as_pointer()) for start in row_starts(builder, w, stride, rows)]
 
-    It writes, or with `add` adds, the vectors of sums to [rows, MOST_PAIRS, LANES]. For each byte that it reads, it
-    prefetches `pace` bytes: from `ahead`, from the two offsets `streams`, and from the sum of these.
-    """
-    sizes, (near, far) = _sizes(w, chunks), cgutils.unpack_tuple(builder, streams)
-    stride, scale_stride = builder.udiv(k, I64(sizes.per_element)), builder.udiv(k, I64(32))
-    cursor = cgutils.alloca_once_value(builder, ahead)
+    def stage_vector(first: ir.Value, count: ir.Value | None) -> None:
+        column = builder.mul(first, I64(words))
+        columns = transposed(builder, [read(builder, start, PAIR, column, count) for start in starts])
+        for number in range(LANES // words):
+            group = builder.add(first, I64(number))
+            with builder.if_then(builder.icmp_signed("<", group, groups) if count else cgutils.true_bit):
+                _prefetch_group(builder, ahead, x, I64(0), step, group)
+                operands = _unpack(builder, w, x, columns[number * words : (number + 1) * words])
+                for index, operand in enumerate(operands):
+                    write(builder, out, _alternating(builder, group, len(operands), index), operand)
 
-    def prefetch_for(elements: int) -> None:
-        rounds = -(-elements * w.kind.dtype.bitwidth // (512 * STREAMS))  # so that no cache line is skipped
-        step = builder.fptosi(builder.fadd(builder.fmul(pace, F32(elements / STREAMS / rounds)), F32(0.9)), I64)
-        for _ in range(rounds):
-            start = builder.load(cursor)
-            for shift in (I64(0), near, far, builder.add(near, far)):
-                prefetch(builder, builder.gep(start, [shift]), locality=2)
-            builder.store(builder.gep(start, [step]), cursor)
+    whole = builder.and_(groups, I64(-(LANES // words)))
+    with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES // words)) as (first, _):
+        stage_vector(first, None)
+    with builder.if_then(builder.icmp_signed("<", whole, groups)):
+        stage_vector(whole, builder.mul(builder.sub(groups, whole), I64(words)))
 
-    def emit(size: int, tile_rows: int) -> None:
-        with cgutils.for_range_slice(builder, I64(0), count, I64(tile_rows)) as (first, _):
-            numbers = [builder.load(builder.gep(rows, [builder.add(first, I64(row))])) for row in range(tile_rows)]
-            tile = _Tile(
-                builder,
-                sizes,
-                w.kind.dtype,
-                [builder.gep(w, [builder.mul(row, stride)]) for row in numbers],
-                [builder.gep(scales, [builder.mul(row, scale_stride)]) for row in numbers],
-                chunks,
-                size,
-            )
-            own = builder.gep(sums, [builder.mul(first, I64(MOST_PAIRS * LANES))])
-            places = {(row, pair): I64((row * MOST_PAIRS + pair) * LANES) for row, pair in tile.sums}
-            with builder.if_then(add):
-                for key, cell in tile.sums.items():
-                    builder.store(read(builder, own, types.float32, places[key]), cell)
 
-            def add_chunk(index: ir.Value, vectors: int, count: ir.Value | None) -> None:
-                prefetch_for(tile_rows * sizes.depth * vectors // 4 // sizes.per_element)
-                tile.add_chunk(index, vectors, count)
+class _Work(NamedTuple):
+    ahead: ir.Value  # weights to prefetch: `step` elements for each group, from here and from `apart` further on
+    apart: ir.Value
+    step: ir.Value
+    staged: ir.Value
+    scales: ir.Value
+    x: ir.Value
+    inputs: ir.Value  # where each pair's input starts in x
+    pairs: ir.Value
+    first: ir.Value  # the number of the first staged group; unless it is zero, the products are added to `sums`
+    groups: ir.Value
+    sums: ir.Value
 
-            whole, left = builder.udiv(depth, I64(sizes.depth)), builder.urem(depth, I64(sizes.depth))
-            with cgutils.for_range(builder, whole) as loop:
-                add_chunk(loop.index, 4, None)
-            with builder.if_then(builder.icmp_signed(">", left, I64(0))):
-                _last_chunk(builder, left, sizes.depth, partial(add_chunk, whole))
-            for key, cell in tile.sums.items():
-                write(builder, own, places[key], builder.load(cell))
 
-    for size in (size for size in (1, 2, 4, 8) if size <= sizes.largest_tile):
-        with builder.if_then(builder.icmp_signed("==", pairs, I64(size))):
-            emit(size, _tile_rows(sizes.is_integer, size))
+@primitive(types.none, None, INT, INT, None, None, None, None, INT, INT, INT, None)
+def multiply_staged(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
+    """Multiply two staged runs by a tile of pairs. The arguments are the fields of a `_Work`."""
+    work = _Work(*arguments)
+    largest = _sizes(work.ahead, work.x).tile
+    for pairs in [size for size in (1, 2, 4) if size < largest] + [largest]:
+        with builder.if_then(builder.icmp_signed("==", work.pairs, I64(pairs))):
+            tile = _Tile(builder, work, pairs)
+            with cgutils.for_range(builder, work.groups) as loop:
+                for stream in (I64(0), work.apart):
+                    _prefetch_group(builder, work.ahead, work.x, stream, work.step, loop.index)
+                (tile.add_integers if work.x.kind.dtype == PAIR else tile.add_floats)(loop.index)
+            tile.store()
 
 
 class _Tile:
-    """The sums of some rows of weights for some pairs, in registers."""
+    """The sums of two runs for some pairs, in registers."""
 
-    def __init__(
-        self,
-        builder: ir.IRBuilder,
-        sizes: _Sizes,
-        element: types.Type,
-        rows: list[ir.Value],
-        scales: list[ir.Value],
-        chunks: ir.Value,
-        pairs: int,
-    ) -> None:
-        self.builder, self.sizes, self.element = builder, sizes, element
-        self.rows, self.scales, self.chunks, self.pairs = rows, scales, chunks, pairs
-        keys = product(range(len(rows)), range(pairs))
-        self.sums = {key: cgutils.alloca_once_value(builder, FLOATS(None)) for key in keys}
+    def __init__(self, builder: ir.IRBuilder, work: _Work, pairs: int) -> None:
+        self.builder, self.work, self.operands = builder, work, _sizes(work.ahead, work.x).operands
+        starts = [builder.load(builder.gep(work.inputs, [I64(pair)])) for pair in range(pairs)]
+        self.inputs = [builder.bitcast(builder.gep(work.x, [start]), F32.as_pointer()) for start in starts]
+        self.sums = {key: cgutils.alloca_once_value(builder, FLOATS(None)) for key in product(range(pairs), (0, 1))}
+        with builder.if_then(builder.icmp_signed(">", work.first, I64(0))):
+            for number, cell in enumerate(self.sums.values()):
+                builder.store(read(builder, work.sums, types.float32, I64(number * LANES)), cell)
 
-    def add_chunk(self, index: ir.Value, vectors: int, count: ir.Value | None) -> None:
-        builder, sizes = self.builder, self.sizes
+    def store(self) -> None:
+        for number, cell in enumerate(self.sums.values()):
+            write(self.builder, self.work.sums, I64(number * LANES), self.builder.load(cell))
 
-        def at_chunk(start: ir.Value, size: int) -> ir.Value:
-            return builder.gep(start, [builder.mul(index, I64(size))])
+    def add_floats(self, index: ir.Value) -> None:
+        builder = self.builder
+        start = builder.mul(builder.add(self.work.first, index), I64(self.operands))
+        add = add_pairs if self.work.x.kind.dtype == BFLOAT16 else multiply_add
+        for number in range(self.operands):
+            weights = self._vectors(self.work.staged, index, self.operands, number)
+            for (pair, side), cell in self.sums.items():
+                value = self._input(pair, start, number)
+                builder.store(add(builder, weights[side], value, builder.load(cell)), cell)
 
-        rows = [at_chunk(row, sizes.depth // sizes.per_element) for row in self.rows]
-        inputs = at_chunk(self.chunks, self.pairs * sizes.words)
-        if sizes.is_integer:
-            scales = [at_chunk(row, sizes.depth // 32) for row in self.scales]
-            self._add_integers(rows, scales, inputs, vectors, count)
-            return
-        for number in range(vectors):
-            weights = [_read_weights(builder, row, self.element, number, count) for row in rows]
-            for pair in range(self.pairs):
-                values = read(builder, inputs, types.float32, I64(pair * sizes.words + number * LANES))
-                for row, weight in enumerate(weights):
-                    self._add(row, pair, weight, values)
+    def add_integers(self, index: ir.Value) -> None:
+        builder, operands = self.builder, self.operands
+        group = builder.add(self.work.first, index)
+        chunk, lane = builder.udiv(group, I64(LANES)), builder.urem(group, I64(LANES))
+        start = builder.add(builder.mul(chunk, I64((operands + 2) * LANES)), lane)
+        totals = {(pair, side): self._input(pair, start, operands * LANES) for pair, side in self.sums}
+        for number in range(operands):
+            weights = self._vectors(self.work.staged, index, operands, number)
+            for pair, side in self.sums:
+                value = self._input(pair, start, number * LANES)
+                totals[pair, side] = integers.add_products(builder, weights[side], value, totals[pair, side])
+        weight_scales = self._vectors(self.work.scales, index, 1, 0) if integers.is_int4(self.work.ahead) else None
+        for (pair, side), cell in self.sums.items():
+            scale = self._input(pair, start, (operands + 1) * LANES)
+            factor = builder.fmul(scale, weight_scales[side]) if weight_scales else scale
+            total = integers.to_float(builder, totals[pair, side], scale)
+            builder.store(multiply_add(builder, total, factor, builder.load(cell)), cell)
 
-    def _add_integers(
-        self, rows: list[ir.Value], scales: list[ir.Value], inputs: ir.Value, vectors: int, count: ir.Value | None
-    ) -> None:
-        builder, words, is_int4 = self.builder, self.sizes.words, self.sizes.per_element == 2
-        unpack = integers.unpack_int4 if is_int4 else integers.unpack_int8
-        weights = [unpack(builder, row, vectors, count) for row in rows]
-        weight_scales = [integers.int4_scales(builder, row, vectors, count) for row in scales if is_int4]
-        for pair in range(self.pairs):
-            places = range(pair * words, (pair + 1) * words, LANES)
-            *values, start, scale = (read(builder, inputs, PAIR, I64(place)) for place in places)
-            for row, unpacked in enumerate(weights):
-                products = integers.dot(builder, unpacked, values[:vectors], start, scale)
-                self._add(row, pair, products, builder.fmul(scale, weight_scales[row]) if is_int4 else scale)
+    def _vectors(self, array: ir.Value, index: ir.Value, per_group: int, number: int) -> list[ir.Value]:
+        """One of a group's vectors, for both runs."""
+        places = (_alternating(self.builder, index, per_group, number, side) for side in (0, 1))
+        return [read(self.builder, array, types.float32, place) for place in places]
 
-    def _add(self, row: int, pair: int, a: ir.Value, b: ir.Value) -> None:
-        cell = self.sums[row, pair]
-        self.builder.store(multiply_add(self.builder, a, b, self.builder.load(cell)), cell)
-
-
-@primitive(vector, None)
-def row_totals(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
-    """One pair's totals for a run of rows of `sums`, or as many as fill a vector."""
-    vectors = [read(builder, sums, types.float32, I64(row * MOST_PAIRS * LANES)) for row in range(min(RUN, LANES))]
-    return lane_sums(builder, vectors)[0]
+    def _input(self, pair: int, start: ir.Value, number: int) -> ir.Value:
+        """Word `start + number` of a pair's input, in every lane."""
+        builder = self.builder
+        return broadcast(builder, builder.load(builder.gep(builder.gep(self.inputs[pair], [start]), [I64(number)])))

@@ -1,106 +1,132 @@
-"""Integer dot products: 8-bit inputs times 8-bit or 4-bit weights, a chunk of the depth at a time.
+"""Integer dot products: 8-bit inputs times 8-bit or 4-bit weights, a group of the depth at a time.
 
-A chunk is four vectors of bytes. Each 32-bit lane multiplies 16 of its values, which are that lane's group: they share
-one scale of the input, and for int4 one scale of the weights. A short last chunk may be only two vectors.
+A group's values share one scale of the input, and for int4 one scale of the weights. The instructions take one unsigned
+operand, so weights are multiplied with their zero point added.
 
-The instructions take one unsigned operand, so weights are multiplied with their zero point added. Each chunk of input
-is six vectors: its four of bytes, the sums that take the zero point off again, and the scales.
+A group of the input is a word for each four values, then the sum that takes the zero point off again, then the scale.
+The same word of LANES groups makes one vector, and all the vectors of those groups are a *chunk*. For `batched.py`, a
+token's chunks follow each other. For `integer_gemv.py`, the same word of all its groups makes a *line*. A line then
+starts over, so that a whole vector can be read from any group on.
 """
 
 from collections.abc import Sequence
 from functools import partial, reduce
 
 from llvmlite import ir
+from numba import types
 
-from .simd import FLOATS, I16, I32, I64, PAIR, WORDS, call, interleave, read, shuffle, write
-from .target import LANES, SUMS_IN_16_BITS, VNNI
+from .simd import (
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    INT,
+    PAIR,
+    WORDS,
+    Pointer,
+    call,
+    deinterleaved,
+    divide_up,
+    kernel,
+    load,
+    offset,
+    primitive,
+    read,
+    read_columns,
+    share,
+    shuffle,
+    store,
+    write,
+)
+from .target import INT4_GROUP, INT8_GROUP, LANES, SUMS_IN_16_BITS, VNNI
 
 _BYTES, _SHORTS = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(I16, 2 * LANES)
 _SHIFTER, _SHIFTER_BITS = 1.5 * 2**23, 0x4B400000  # adding it to x leaves round(x) in the low bits
+_X86_PREFIX, _X86_SUFFIX = ("llvm.x86.avx512", ".512") if LANES == 16 else ("llvm.x86.avx2", "")
 
 
-def _source_index(is_int4: bool, vectors: int, vector: int, lane: int) -> int:
-    """Which of a chunk's values is the first of the four in this lane of this vector. It follows `unpack_int4`."""
-    if not is_int4:
-        return 4 * (vector * LANES + lane)
-    group, word = lane // 4, lane % 4
-    if vectors == 4:
-        group, word = group + word // 2 * (LANES // 4), vector // 2 * 2 + word % 2
-    return 32 * group + 16 * (vector % 2) + 4 * word
+def is_int4(w: ir.Value) -> bool:
+    return bool(w.kind.dtype == types.uint8)
 
 
-def unpack_int8(builder: ir.IRBuilder, row: ir.Value, vectors: int, count: ir.Value | None) -> list[ir.Value]:
-    """A chunk of weights, as unsigned bytes. With `count`, only that many weights are read."""
-    return [builder.xor(words, WORDS(-0x7F7F7F80)) for words in _read_words(builder, row, vectors, count, 4)]
+def group_size(w: ir.Value) -> tuple[int, int]:
+    """The values in a group of these weights, and their bytes."""
+    return (INT4_GROUP, INT4_GROUP // 2) if is_int4(w) else (INT8_GROUP, INT8_GROUP)
 
 
-def unpack_int4(builder: ir.IRBuilder, row: ir.Value, vectors: int, count: ir.Value | None) -> list[ir.Value]:
-    """The same for int4, whose groups of 32 are 16 bytes: 16 weights in the low bits, then 16 in the high."""
-    packed = _read_words(builder, row, vectors // 2, count, 8)
-    if vectors == 4:  # two lanes for each group, in both vectors
-        starts = [start + side for start in range(0, LANES, 4) for side in (0, LANES)]
-        orders = [[start + i for start in starts for i in pair] for pair in ((0, 1), (2, 3))]
-        packed = [shuffle(builder, packed[0], packed[1], order) for order in orders]
-    return [builder.and_(builder.lshr(words, WORDS(bits)), WORDS(0x0F0F0F0F)) for words in packed for bits in (0, 4)]
+@primitive(types.boolean, None)
+def has_group_scales(builder: ir.IRBuilder, w: ir.Value) -> ir.Value:
+    return ir.IntType(1)(is_int4(w))
 
 
-def int4_scales(builder: ir.IRBuilder, scales: ir.Value, vectors: int, count: ir.Value | None) -> ir.Value:
-    """The float16 scale of each lane's weights. Past `count` weights, the last scale is repeated."""
-    groups = vectors * LANES // 8
-    kind = ir.VectorType(I16, groups)
-    if count is None:
-        stored = builder.load(builder.bitcast(scales, kind.as_pointer()), align=1)
-    else:
-        stored, last = kind(ir.Undefined), builder.sub(builder.lshr(count, I64(5)), I64(1))
-        for group in range(groups):
-            address = builder.gep(scales, [call(builder, "llvm.smin.i64", I64, last, I64(group))])
-            stored = builder.insert_element(stored, builder.load(address), I32(group))
-    spread = shuffle(builder, stored, stored, (_source_index(True, vectors, 0, lane) // 32 for lane in range(LANES)))
-    return builder.fpext(builder.bitcast(spread, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+def read_groups(builder: ir.IRBuilder, start: ir.Value, words: int, groups: ir.Value | None) -> list[ir.Value]:
+    """LANES groups of this many `words` that follow each other, with a group in each lane.
+
+    Past `groups`, the last is repeated.
+    """
+    start = builder.bitcast(start, I32.as_pointer())
+    if LANES == 16 and groups is None:  # AVX-512 takes any lanes of two vectors in one step
+        vectors = [read(builder, start, PAIR, I64(number * LANES)) for number in range(words)]
+        return [builder.bitcast(vector, WORDS) for vector in deinterleaved(builder, vectors)]
+    return [word for column in range(0, words, 4) for word in read_columns(builder, start, column, I64(words), groups)]
 
 
-def _read_words(
-    builder: ir.IRBuilder, row: ir.Value, vectors: int, count: ir.Value | None, per_word: int
-) -> list[ir.Value]:
-    words, results = builder.bitcast(row, I32.as_pointer()), []
-    for start in range(0, vectors * LANES, LANES):
-        left = None if count is None else builder.sub(builder.sdiv(count, I64(per_word)), I64(start))
-        results.append(builder.bitcast(read(builder, words, PAIR, I64(start), left), WORDS))
-    return results
+def unpack(builder: ir.IRBuilder, w: ir.Value, words: Sequence[ir.Value]) -> list[ir.Value]:
+    """A group's words as unsigned bytes. Those of int4 hold 16 weights in their low bits, and then 16 in the high."""
+    if is_int4(w):
+        return [builder.and_(builder.lshr(word, WORDS(bits)), WORDS(0x0F0F0F0F)) for bits in (0, 4) for word in words]
+    return [builder.xor(word, WORDS(-0x7F7F7F80)) for word in words]
 
 
-def dot(
-    builder: ir.IRBuilder, weights: Sequence[ir.Value], inputs: Sequence[ir.Value], start: ir.Value, scale: ir.Value
-) -> ir.Value:
-    """Each lane's sum of products, added to `start`, as a float that is still to be multiplied by `scale`."""
-    operands = [[builder.bitcast(value, _BYTES) for value in pair] for pair in zip(weights, inputs, strict=True)]
-    total = builder.bitcast(start, WORDS)
-    if SUMS_IN_16_BITS:  # these additions may wrap around, since `quantize_chunk` sees to it that the true sum fits
-        prefix, suffix = ("llvm.x86.avx512", ".512") if LANES == 16 else ("llvm.x86.avx2", "")
-        pairs, widen = ("pmaddubs.w", "pmaddw.d") if LANES == 16 else ("pmadd.ub.sw", "pmadd.wd")
-        products = [call(builder, f"{prefix}.{pairs}{suffix}", _SHORTS, *pair) for pair in operands]
-        shorts = reduce(builder.add, products, builder.bitcast(total, _SHORTS))
-        factors = builder.bitcast(scale, _SHORTS)  # see `_two_step_scale`
-        return builder.sitofp(call(builder, f"{prefix}.{widen}{suffix}", WORDS, shorts, factors), FLOATS)
-    for unsigned, signed in operands:
-        if VNNI:
-            words = (builder.bitcast(value, WORDS) for value in (unsigned, signed))
-            total = call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, *words)
-        else:
-            wide = ir.VectorType(I32, 4 * LANES)
-            products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
-            parts = (shuffle(builder, products, products, range(byte, 4 * LANES, 4)) for byte in range(4))
-            total = reduce(builder.add, parts, total)
+def add_products(builder: ir.IRBuilder, weights: ir.Value, inputs: ir.Value, total: ir.Value) -> ir.Value:
+    """Add each lane's four products to its `total`."""
+    unsigned, signed, total = (builder.bitcast(value, WORDS) for value in (weights, inputs, total))
+    if VNNI:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, unsigned, signed)
+    unsigned, signed = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
+    if SUMS_IN_16_BITS:  # the addition may wrap around, since `_least_step` sees to it that the true sum fits
+        name = f"{_X86_PREFIX}.{'pmaddubs.w' if LANES == 16 else 'pmadd.ub.sw'}{_X86_SUFFIX}"
+        return builder.add(builder.bitcast(total, _SHORTS), call(builder, name, _SHORTS, unsigned, signed))
+    wide = ir.VectorType(I32, 4 * LANES)
+    products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
+    parts = (shuffle(builder, products, products, range(byte, 4 * LANES, 4)) for byte in range(4))
+    return reduce(builder.add, parts, total)
+
+
+def to_float(builder: ir.IRBuilder, total: ir.Value, scale: ir.Value) -> ir.Value:
+    """A group's `total`, as a float that is still to be multiplied by the input's `scale`."""
+    if SUMS_IN_16_BITS:  # see `_two_step_scale`
+        name = f"{_X86_PREFIX}.{'pmaddw.d' if LANES == 16 else 'pmadd.wd'}{_X86_SUFFIX}"
+        total = call(builder, name, WORDS, total, builder.bitcast(scale, _SHORTS))
     return builder.sitofp(total, FLOATS)
 
 
-def quantize_chunk(
-    builder: ir.IRBuilder, is_int4: bool, x: ir.Value, vectors: int, count: ir.Value | None, chunk: ir.Value
+@kernel
+def quantize(
+    part: int, parts: int, x: Pointer, x_stride: int, rows: int, groups: int, w: Pointer, out: Pointer, line: int
 ) -> None:
-    """Write a chunk of input from the floats at `x`. With `count`, the values past that many are zero."""
-    values = [_by_byte(builder, is_int4, x, vectors, vector, count) for vector in range(vectors)]
+    """Round the rows of x for weights like `w`: into lines that lie `line` words apart, or if that is zero, chunks."""
+    depth, chunks = INT4_GROUP if has_group_scales(w) else INT8_GROUP, divide_up(groups, LANES)
+    (first, end), words = share(rows, 1, part, parts), depth // 4 + 2
+    for row in range(first, end):
+        own = offset(out, row * words * (line or chunks * LANES))
+        for group in range(0, groups, LANES):
+            source, target = offset(x, row * x_stride + group * depth), offset(own, group if line else group * words)
+            _quantize_chunk(w, source, groups - group, target, line or LANES)
+        for word in range(words if line and groups % LANES else 0):
+            store(own, word * line + groups, load(own, word * line))
+
+
+@primitive(types.none, None, None, INT, None, INT)
+def _quantize_chunk(
+    builder: ir.IRBuilder, w: ir.Value, x: ir.Value, groups: ir.Value, chunk: ir.Value, stride: ir.Value
+) -> None:
+    """Write a chunk's vectors `stride` words apart, from the floats at `x`. Past `groups`, the last one is repeated."""
+    depth, _ = group_size(w)
+    words = [builder.bitcast(word, FLOATS) for word in read_groups(builder, x, depth, groups)]
+    values = [words[first : first + 4] for first in range(0, depth, 4)]  # by word of the result, and then by byte
     halves = [[four[first : first + 2] for four in values] for first in (0, 2)]  # bytes 0 and 1, and bytes 2 and 3
-    steps = [_least_step(builder, half, limits_sums=SUMS_IN_16_BITS and not is_int4) for half in halves]
+    steps = [_least_step(builder, half, limits_sums=SUMS_IN_16_BITS and not is_int4(w)) for half in halves]
     nan_or_zero = builder.fmul(builder.fadd(*steps), FLOATS(0.0))
     if SUMS_IN_16_BITS:
         scale, steps = _two_step_scale(builder, *steps)
@@ -114,38 +140,12 @@ def quantize_chunk(
             shifted = builder.bitcast(builder.fadd(builder.fmul(value, inverses[byte // 2]), FLOATS(_SHIFTER)), WORDS)
             sums[byte // 2] = builder.add(sums[byte // 2], builder.sub(shifted, WORDS(_SHIFTER_BITS)))
             words = builder.or_(words, builder.shl(builder.and_(shifted, WORDS(0xFF)), WORDS(8 * byte)))
-        write(builder, chunk, I64(vector * LANES), builder.bitcast(words, FLOATS))
-    low, high = (builder.mul(total, WORDS(-8 if is_int4 else -128)) for total in sums)
+        write(builder, chunk, builder.mul(stride, I64(vector)), builder.bitcast(words, FLOATS))
+    low, high = (builder.mul(total, WORDS(-8 if is_int4(w) else -128)) for total in sums)
     if SUMS_IN_16_BITS:
         low, high = builder.and_(low, WORDS(0xFFFF)), builder.shl(high, WORDS(16))
-    write(builder, chunk, I64(4 * LANES), builder.bitcast(builder.add(low, high), FLOATS))
-    write(builder, chunk, I64(5 * LANES), builder.fadd(scale, nan_or_zero))
-
-
-def _by_byte(
-    builder: ir.IRBuilder, is_int4: bool, x: ir.Value, vectors: int, vector: int, count: ir.Value | None
-) -> list[ir.Value]:
-    """The floats that become one vector of bytes: for each of a lane's four bytes, a vector."""
-    quads = []
-    for lane in range(LANES):
-        start = I64(_source_index(is_int4, vectors, vector, lane))
-        if count is None:
-            quads.append(builder.load(_quad_at(builder, x, start), align=1))
-        else:  # the count is a multiple of four
-            exists = builder.icmp_signed("<", start, count)
-            quad = builder.load(_quad_at(builder, x, builder.select(exists, start, I64(0))), align=1)
-            quads.append(builder.select(exists, quad, quad.type(None)))
-    rows = [quads[first::4] for first in range(4)]
-    while len(rows[0]) > 1:
-        size = 2 * rows[0][0].type.count
-        rows = [[shuffle(builder, row[i], row[i + 1], range(size)) for i in range(0, len(row), 2)] for row in rows]
-    a, b, c, d = (row[0] for row in rows)
-    (ab_low, ab_high), (cd_low, cd_high) = interleave(builder, a, b, 1), interleave(builder, c, d, 1)
-    return [*interleave(builder, ab_low, cd_low, 2), *interleave(builder, ab_high, cd_high, 2)]
-
-
-def _quad_at(builder: ir.IRBuilder, x: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.gep(x, [index]), ir.VectorType(ir.FloatType(), 4).as_pointer())
+    write(builder, chunk, builder.mul(stride, I64(len(values))), builder.bitcast(builder.add(low, high), FLOATS))
+    write(builder, chunk, builder.mul(stride, I64(len(values) + 1)), builder.fadd(scale, nan_or_zero))
 
 
 def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:

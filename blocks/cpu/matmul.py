@@ -13,7 +13,7 @@ The `plan` is an array of four parts:
 
 from .epilogue import Epilogue, columns, finish
 from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
-from .target import LANES, PANEL, ROWS
+from .target import GEMV_STREAMS, LANES, PANEL, ROWS
 from .target import PANEL_BLOCK_ROWS as BLOCK_ROWS
 from .tiles import dot_tile, load_words, outer_tile, per_word, transpose
 
@@ -114,7 +114,7 @@ def _stream_rows(
     (order, inputs), start, stop = sorted_pairs(plan, experts), plan[expert], plan[expert + 1]
     quarter, last, is_bf16 = (end - first + 3) // 4, end - 1, per_word(x) == 2
     for turn in range(quarter):
-        if _INPUTS == 4 and not is_bf16 and stop - start > 2:  # four rows at once, one from each quarter
+        if GEMV_STREAMS == 4 or (not is_bf16 and stop - start > 2):  # four rows at once, one from each quarter
             r0, r1, r2, r3 = turn, turn + quarter, turn + 2 * quarter, turn + 3 * quarter
         else:
             r0, r1, r2, r3 = 2 * turn, 2 * (turn + quarter), 2 * turn + 1, 2 * (turn + quarter) + 1
@@ -145,7 +145,8 @@ def _four(values: Pointer, at: int, stop: int, scale: int) -> tuple[int, ...]:
 @kernel
 def to_bfloat16(part: int, parts: int, x: Pointer, x_stride: int, rows: int, k: int, out: Pointer, words: int) -> None:
     """Round x to bfloat16, as rows of `words` words, each of which holds two values."""
-    for row in range(rows):
+    first, end = share(rows, 1, part, parts)
+    for row in range(first, end):
         for word in range(0, words, LANES):
             store(out, row * words + word, load_words(out, x, row * x_stride + 2 * word, k - 2 * word))
 

@@ -5,9 +5,18 @@ from torch import Tensor
 
 from .ops import GRAIN, kernel_op
 from .runtime import Argument, launch, parts_for
-from .target import BF16_DOT, FLOAT_CHUNK, FUSED_ACTIVATIONS, INTEGER_CHUNK, LANES, PANEL, PANEL_BLOCK_ROWS
+from .target import (
+    BF16_DOT,
+    FUSED_ACTIVATIONS,
+    GEMV_PAIRS,
+    GEMV_PREFETCH,
+    INT4_GROUP,
+    INT8_GROUP,
+    LANES,
+    PANEL,
+    PANEL_BLOCK_ROWS,
+)
 
-_PREFETCH = 3072  # bytes; how far ahead of its reading `gemv` prefetches
 _PANELS_FROM = 2 * PANEL  # pairs for each expert; with fewer, copying the weights for the panels does not pay
 _ROUNDS_FROM = 3  # tokens; with fewer, `gemv` is bound by memory even in float32
 
@@ -38,44 +47,69 @@ def matmul(
 
     Weights with a `scale` are int8 or int4, and are multiplied as integers if K is a multiple of 32.
     """
-    (pairs, outputs), k = out.shape, x.shape[1]
-    experts, is_int4 = 1 if choices is None else len(weight), weight.dtype == torch.uint8
-    parts = parts_for(pairs * weight.shape[-2] * k, GRAIN)
+    is_int4 = weight.dtype == torch.uint8
 
     def optional(tensor: Tensor | None) -> tuple[Tensor, bool]:
         return (out, False) if tensor is None else (tensor, True)  # an unused pointer still needs its type
 
-    epilogue: list[Argument] = [out, outputs, 2 if gated else 1, *optional(None if is_int4 else scale), *optional(bias)]
-    epilogue += [FUSED_ACTIVATIONS.index(activation), *optional(residual)]
+    epilogue: list[Argument] = [out, out.shape[1], 2 if gated else 1, *optional(None if is_int4 else scale)]
+    epilogue += [*optional(bias), FUSED_ACTIVATIONS.index(activation), *optional(residual)]
+    if scale is not None and x.shape[1] % 32 == 0:
+        _multiply_integers(out, x, weight, scale, choices, epilogue)
+    else:
+        _multiply_floats(out, x, weight, choices, BF16_DOT and may_round, epilogue)
 
-    is_integer = scale is not None and k % 32 == 0
-    has_bf16 = BF16_DOT and may_round
-    use_gemv = has_bf16 and pairs < experts * (14 if k >= 128 else 8)
-    if is_integer or (not has_bf16 and pairs < experts * (_PANELS_FROM if k >= 128 else 8)):
-        depth, words = INTEGER_CHUNK if is_integer else FLOAT_CHUNK
-        chunks = x.new_empty(pairs * -(-k // depth) * words, dtype=torch.int32 if is_integer else torch.float32)
-        plan = plan_pairs(x, choices, experts, out)
-        launch(".batched:prepare", min(pairs, parts_for(4 * pairs * k, GRAIN)), plan, experts, x, weight, k, chunks)
-        launch(".batched:multiply", parts, plan, experts, chunks, weight, optional(scale)[0], k, *epilogue)
-        return
 
-    use_bf16 = has_bf16 and (len(x) >= _ROUNDS_FROM or not use_gemv)
+def _multiply_integers(
+    out: Tensor, x: Tensor, weight: Tensor, scale: Tensor, choices: Tensor | None, epilogue: list[Argument]
+) -> None:
+    (tokens, k), (pairs, outputs), experts = x.shape, out.shape, 1 if choices is None else len(weight)
+    group = INT4_GROUP if weight.dtype == torch.uint8 else INT8_GROUP
+    groups, chunks = k // group, -(-k // (group * LANES))
+    has_few_pairs = tokens <= GEMV_PAIRS or 2 * pairs <= experts * GEMV_PAIRS
+    use_gemv = has_few_pairs and min(groups, outputs) >= LANES
+    line = (chunks + 1) * LANES if use_gemv else 0
+    rounded = x.new_empty(tokens, (group // 4 + 2) * (line or chunks * LANES), dtype=torch.int32)
+    launch(".integers:quantize", _row_parts(x), x, x.stride(0), tokens, groups, weight, rounded, line)
+    plan, parts = plan_pairs(rounded, choices, experts, out), parts_for(pairs * weight.shape[-2] * k, GRAIN)
+    if use_gemv:
+        launch(".integer_gemv:gemv", parts, plan, experts, rounded, line, weight, scale, k, *epilogue)
+    else:
+        launch(".batched:multiply", parts, plan, experts, rounded, weight, scale, k, *epilogue)
+
+
+def _multiply_floats(
+    out: Tensor, x: Tensor, weight: Tensor, choices: Tensor | None, has_bf16: bool, epilogue: list[Argument]
+) -> None:
+    (tokens, k), (pairs, outputs), experts = x.shape, out.shape, 1 if choices is None else len(weight)
+    parts = parts_for(pairs * weight.shape[-2] * k, GRAIN)
+    suits_batched = k % 8 == 0 and (weight.dtype == torch.bfloat16 if has_bf16 else weight.is_floating_point())
+    use_gemv = pairs <= experts * (4 if suits_batched and not has_bf16 else 8)
+    use_panels = not use_gemv and (pairs >= experts * _PANELS_FROM or not suits_batched)
+    use_bf16 = has_bf16 and (tokens >= _ROUNDS_FROM or use_panels)
     values_per_word, word_dtype = (2, torch.int32) if use_bf16 else (1, torch.float32)
     words = -(-k // (LANES * values_per_word)) * LANES  # in a row of x, padded to whole vectors
-    if use_gemv and use_bf16:
-        rounded = x.new_empty(len(x), words, dtype=word_dtype)
-        launch(".matmul:to_bfloat16", 1, x, x.stride(0), len(x), k, rounded, words)
+    if use_bf16 and not use_panels:
+        rounded = x.new_empty(tokens, words, dtype=word_dtype)
+        launch(".matmul:to_bfloat16", _row_parts(x), x, x.stride(0), tokens, k, rounded, words)
         x = rounded.view(torch.bfloat16)
     plan = plan_pairs(x, choices, experts, out)
     if use_gemv:
-        sums = out.new_empty(pairs, 2 * outputs) if gated else out
-        launch(".matmul:gemv", parts, plan, experts, x, weight, k, _PREFETCH // weight.itemsize, sums, *epilogue)
-    else:
+        sums = out if weight.shape[-2] == outputs else out.new_empty(pairs, weight.shape[-2])
+        launch(".matmul:gemv", parts, plan, experts, x, weight, k, GEMV_PREFETCH // weight.itemsize, sums, *epilogue)
+    elif use_panels:
         most_panels = pairs // PANEL + experts
         panels = x.new_empty(most_panels * words * PANEL, dtype=word_dtype)
         partial = out.new_empty(parts, most_panels, PANEL_BLOCK_ROWS, PANEL)
         launch(".matmul:pack", parts_for(pairs * k, GRAIN), plan, experts, x, k, panels, words)
         launch(".matmul:multiply", parts, plan, experts, panels, words, weight, k, partial, *epilogue)
+    else:
+        launch(".batched:multiply", parts, plan, experts, x, weight, out, k, *epilogue)
+
+
+def _row_parts(x: Tensor) -> int:
+    """The threads that round x."""
+    return min(len(x), parts_for(8 * x.numel(), GRAIN))
 
 
 def plan_pairs(x: Tensor, choices: Tensor | None, experts: int, out: Tensor) -> Tensor:

@@ -145,6 +145,48 @@ def read(builder: Any, pointer: Any, element: Any, index: Any, count: Any = None
     return builder.bitcast(raw, FLOATS)
 
 
+def transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
+    """The columns of a square of LANES vectors. Of only four vectors, those of each square of 4 x 4 lanes."""
+    fours = []
+    for a, b, c, d in zip(rows[::4], rows[1::4], rows[2::4], rows[3::4], strict=True):
+        (ab_low, ab_high), (cd_low, cd_high) = interleave(builder, a, b, 1), interleave(builder, c, d, 1)
+        fours.append([*interleave(builder, ab_low, cd_low, 2), *interleave(builder, ab_high, cd_high, 2)])
+    columns = [deinterleaved(builder, [four[column] for four in fours], run=4) for column in range(4)]
+    return [columns[column][four] for four in range(len(fours)) for column in range(4)]
+
+
+def deinterleaved(builder: ir.IRBuilder, vectors: list[ir.Value], run: int = 1) -> list[ir.Value]:
+    """Deal out the runs of lanes in these vectors, in order, to as many new vectors."""
+    orders = [[i for i in range(2 * LANES) if i // run % 2 == parity] for parity in (0, 1)]
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [shuffle(builder, a, b, order) for order in orders for a, b in pairs]
+    return vectors
+
+
+def read_columns(
+    builder: ir.IRBuilder, matrix: ir.Value, column: int, stride: ir.Value, rows: ir.Value | None
+) -> list[ir.Value]:
+    """Four vectors of words: 16 bytes from `column` on, with a row in each lane. Past `rows`, the last is repeated."""
+    quads = []
+    for row in row_starts(builder, matrix, stride, rows):
+        address = builder.bitcast(builder.gep(row, [I64(column)]), ir.VectorType(I32, 4).as_pointer())
+        quads.append(builder.load(address, align=1))
+    parts = [quads[first::4] for first in range(4)]
+    while len(parts[0]) > 1:
+        size = 2 * parts[0][0].type.count
+        parts = [[shuffle(builder, p[i], p[i + 1], range(size)) for i in range(0, len(p), 2)] for p in parts]
+    return transposed(builder, [part[0] for part in parts])
+
+
+def row_starts(builder: ir.IRBuilder, matrix: ir.Value, stride: ir.Value, rows: ir.Value | None) -> list[ir.Value]:
+    """Of LANES rows. Past `rows`, the last is repeated."""
+    numbers = [I64(lane) for lane in range(LANES)]
+    if rows is not None:
+        numbers = [call(builder, "llvm.smin.i64", I64, number, builder.sub(rows, I64(1))) for number in numbers]
+    return [builder.gep(matrix, [builder.mul(number, stride)]) for number in numbers]
+
+
 def write(builder: Any, pointer: Any, index: Any, value: Any, count: Any = None) -> None:
     """Store a vector's bits to 32-bit elements; with `count`, only that many lanes."""
     address = _lanes_at(builder, pointer, index, F32)

@@ -26,8 +26,11 @@ LANES = 16 if _WIDE else 4 if _ARM else 8  # float32 values in a vector
 ROWS = 8 if _WIDE or _ARM else 4  # a tile of ROWS x 3 vectors nearly fills the 32 or 16 registers
 PANEL = 3 * LANES
 PANEL_BLOCK_ROWS = 128  # the rows of weights that meet each panel of a product's inputs in turn
-# A chunk of the products in `batched.py`: its values along the depth, and the words that it takes for one input.
-FLOAT_CHUNK, INTEGER_CHUNK = (4 * LANES, 4 * LANES), (16 * LANES, 6 * LANES)
+INT4_GROUP, INT8_GROUP = 32, 32 if VNNI else 16  # the input values that share a scale, for such weights
+INTEGER_TILE, FLOAT_TILE = (4, 8) if ROWS == 8 else (3, 6)  # the pairs whose sums in `batched.py` fill the registers
+GEMV_STREAMS = 2 if _WIDE else 4  # a core reads memory fastest in this many places at once, as measured on Zen 5 and 3
+GEMV_PREFETCH = 3072  # bytes; how far ahead of its reading each stream is prefetched
+GEMV_PAIRS = 4 if _WIDE else 2  # those that share one reading of the weights, in the registers
 FUSED_ACTIVATIONS = (None, "silu", "relu", "relu2", "gelu_tanh")  # those that a product's epilogue can apply
 SCAN_CHUNK = 16  # tokens; training keeps the state before each such run, and computes the others again
 WORDS = 32  # in a replayed call: the address of the function, then its arguments, each an integer or a pointer

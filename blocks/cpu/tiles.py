@@ -23,11 +23,11 @@ from .simd import (
     prefetch,
     primitive,
     read,
-    shuffle,
+    transposed,
     vector,
     write,
 )
-from .target import LANES, PANEL, ROWS
+from .target import GEMV_STREAMS, LANES, PANEL, ROWS
 
 
 class _BFloat(ir.Type):
@@ -59,7 +59,7 @@ def _words(builder: Any, paired: bool, source: Any, element: Any, index: Any, co
     return builder.bitcast(rounded, FLOATS)
 
 
-def _add_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def add_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
     pairs = [builder.bitcast(value, ir.VectorType(_BFloat(), 2 * LANES)) for value in (a, b)]
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, *pairs)
 
@@ -71,15 +71,15 @@ def dot_tile(
     """`out[place + row] = w[row * depth :][:depth] . x[start:][:depth]`, with vectors along the depth.
 
     `rows`, `starts` and `places` are tuples, the last two of one length. An x of bfloat16 is multiplied in pairs.
-    The rows are read two at a time, since memory serves two streams faster than four.
+    The rows are read GEMV_STREAMS at a time.
     Each read of `w` prefetches the element `ahead` further on.
     """
     rows, starts, places = (cgutils.unpack_tuple(builder, values) for values in (rows, starts, places))
     inputs = [builder.gep(x, [start]) for start in starts]
     paired = x.kind.dtype == BFLOAT16
     width, line = 2 * LANES if paired else LANES, 512 // w.kind.dtype.bitwidth  # elements in a step, a cache line
-    together = len(rows) if len(inputs) > 2 and not paired else 2  # floats have twice the inputs to load
-    chains = min(2, line // width) if len(inputs) <= 2 else 1
+    together = len(rows) if len(inputs) > 2 and not paired else GEMV_STREAMS  # floats have more to load
+    chains = min(2, line // width) if together * len(inputs) <= 4 else 1
     lines, whole = (builder.and_(depth, I64(-size)) for size in (line, width))
 
     def products(some: Sequence[Any]) -> list[Any]:
@@ -92,7 +92,7 @@ def dot_tile(
         def step(index: Any, chain: int = 0, count: Any = None) -> None:
             left = [_words(builder, paired, weight, w.kind.dtype, index, count) for weight in weights]
             right = [_words(builder, paired, row, x.kind.dtype, index, count) for row in inputs]
-            accumulate(builder, sums[chain], list(product(left, right)), _add_pairs if paired else multiply_add)
+            accumulate(builder, sums[chain], list(product(left, right)), add_pairs if paired else multiply_add)
 
         with cgutils.for_range_slice(builder, I64(0), lines, I64(line)) as (index, _):
             for weight in weights:
@@ -164,7 +164,7 @@ def _outer_products(
     add: Any,
     each_step: Callable[[Any], None] | None = None,
 ) -> None:
-    add_product = _add_pairs if panel.kind.dtype == PAIR else multiply_add
+    add_product = add_pairs if panel.kind.dtype == PAIR else multiply_add
     for width in (1, 2, 3):
         with builder.if_then(builder.icmp_signed("==", vectors, I64(width))):
             sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(ROWS * width)]
@@ -192,15 +192,8 @@ def _outer_products(
 @primitive(types.none, None, INT, None, INT)
 def transpose(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
     """Transpose a square of LANES x LANES words."""
-    half = LANES // 2
     rows = [read(builder, source, source.kind.dtype, builder.mul(I64(row), source_stride)) for row in range(LANES)]
-    for _ in range(LANES.bit_length() - 1):
-        rows = [
-            shuffle(builder, rows[row], rows[row + half], (start + i // 2 + i % 2 * LANES for i in range(LANES)))
-            for row in range(half)
-            for start in (0, half)
-        ]
-    for row, value in enumerate(rows):
+    for row, value in enumerate(transposed(builder, rows)):
         write(builder, target, builder.mul(I64(row), target_stride), value)
 
 

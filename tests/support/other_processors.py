@@ -58,7 +58,7 @@ def compile_only(processor):
 
     import torch
 
-    from blockloom.blocks.cpu import batched, codegen
+    from blockloom.blocks.cpu import batched, codegen, integer_gemv, integers
 
     def for_machine(text, parse=llvm.parse_assembly):
         module = parse(text)
@@ -72,7 +72,8 @@ def compile_only(processor):
         with mock.patch.multiple(
             codegen, target_machine=lambda: machine, llvm=mock.Mock(wraps=llvm, parse_assembly=for_machine)
         ):
-            assert codegen.compile_kernel(batched.prepare, [index, int, floats, weights, int, chunks])
+            assert codegen.compile_kernel(integers.quantize, [floats, int, int, int, weights, chunks, int])
+            assert codegen.compile_kernel(integer_gemv.gemv, [index, int, chunks, int, weights, scales, int, *epilogue])
             assert codegen.compile_kernel(batched.multiply, [index, int, chunks, weights, scales, int, *epilogue])
 
 
