@@ -25,7 +25,7 @@ from .speculation import Speculator
 from .weights import Change, Checksum, ModelSnapshot, non_finite_logits
 
 _LEAST_PREFIX_BYTES = 2**28
-_REPEAT_SECONDS, _MOST_REPEATS = 0.002, 7
+_REPEAT_SECONDS, _STREAMED_REPEAT_SECONDS, _MOST_REPEATS = 0.02, 0.002, 7
 _CHANGED = (
     "the model's weights, their memory or its hooks changed while this request was under way, so its earlier tokens "
     "came from another model: start it again"
@@ -133,8 +133,13 @@ class Core:
                 self._append(sequence, tokens[row], logits, row)
 
     def _decode_repeatedly(self, batch: Decode) -> None:
-        """A small model's step is about as quick as scheduling it, so it runs again until something changes."""
-        sequences, count, deadline = batch.sequences, len(self.sequences), time.perf_counter() + _REPEAT_SECONDS
+        """Scheduling takes much of a small model's step, so the step runs again until something changes.
+
+        Readers get no tokens meanwhile, so with a stream among the sequences it stops sooner.
+        """
+        sequences, count = batch.sequences, len(self.sequences)
+        has_reader = any(isinstance(s, Generation) and s.pause_at != s.max_new_tokens for s in sequences)
+        deadline = time.perf_counter() + (_STREAMED_REPEAT_SECONDS if has_reader else _REPEAT_SECONDS)
         self._decode(batch)
         if not batch.is_steady or not self.runner.capture or self.model.shard.ranks > 1:  # ranks' clocks differ
             return

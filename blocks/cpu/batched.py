@@ -18,10 +18,25 @@ _STAGED_VECTORS = 384
 _MOST_PAIRS = 256  # in one pass over the weights; their inputs wait in the second-level cache
 
 
-class Run(NamedTuple):
-    w: Pointer  # its first row
+class Runs(NamedTuple):
+    """Two runs: neighbours, or if the product is gated, the same outputs in each half of the matrix."""
+
+    w: Pointer  # the first one's first row
     scales: Pointer  # that row's, for int4
-    rows: int  # the first LANES of them count
+    groups: int  # in a row
+    apart: int  # the rows from the first run to the second; zero if there is no second
+    upcoming: int  # the rows from these two runs to the next two, which are prefetched meanwhile
+    expert: int
+    output: int  # the first one's first
+    outputs: int  # from there to the end of the thread's share
+
+
+class Pairs(NamedTuple):
+    """Some of the pairs of one expert, as the plan lists them."""
+
+    order: Pointer
+    inputs: Pointer
+    size: int
 
 
 class Scratch(NamedTuple):
@@ -44,79 +59,64 @@ def multiply(
     k: int,
     *last: Pointer,
 ) -> None:
-    """Threads split the outputs. `group_scales` is read only for int4.
-
-    The two runs are neighbours, or if the product is gated, the same outputs in each half of the matrix.
-    """
+    """Threads split the outputs. `group_scales` is read only for int4."""
     epilogue, (order, inputs) = Epilogue(*last), sorted_pairs(plan, experts)
     outputs, halves, (depth, elements, _, _) = epilogue.outputs, epilogue.halves, group_sizes(w, x)
-    memory = Scratch(
-        scratch(_STAGED_VECTORS * LANES), scratch(_STAGED_VECTORS * LANES // 8), scratch(_MOST_PAIRS * 2 * LANES)
-    )
+    staged, sums = scratch(_STAGED_VECTORS * LANES), scratch(_MOST_PAIRS * 2 * LANES)
+    memory = Scratch(staged, scratch(_STAGED_VECTORS * LANES // 8), sums)
     (first, end), groups = share(outputs, LANES, part, parts), k // depth
-    stride, width, apart = groups * elements, 2 * LANES // halves, outputs if halves == 2 else LANES
+    stride, scale_stride = groups * elements, groups if has_group_scales(w) else 0
+    width, apart = 2 * LANES // halves, outputs if halves == 2 else LANES
 
     for expert in range(experts if first < end else 0):
         for start in range(plan[expert], plan[expert + 1], _MOST_PAIRS):
-            pairs, matrix = min(plan[expert + 1] - start, _MOST_PAIRS), expert * halves * outputs
+            pairs = Pairs(offset(order, start), offset(inputs, start), min(plan[expert + 1] - start, _MOST_PAIRS))
+            matrix = expert * halves * outputs
             _fetch_runs(w, matrix + first, apart, stride)
-            _fetch_runs(group_scales, matrix + first, apart, groups if has_group_scales(w) else 0)
+            _fetch_runs(group_scales, matrix + first, apart, scale_stride)
             for number in range(divide_up(end - first, width)):
                 output = first + number * width
-                row, shift = matrix + output, apart if halves == 2 or output + LANES < end else 0
-                left = Run(offset(w, row * stride), offset(group_scales, row * groups), end - output)
-                right_rows = left.rows if halves == 2 else left.rows - shift
-                right = Run(offset(left.w, shift * stride), offset(left.scales, shift * groups), right_rows)
-                upcoming = width if output + width < end else 0
-                _fetch_runs(group_scales, row + upcoming, apart, groups if has_group_scales(w) else 0)
-                ahead = offset(left.w, upcoming * stride)
-                _multiply_runs(left, right, groups, x, offset(inputs, start), pairs, memory, ahead, apart * stride)
-
-                for side in range(min(2 // halves, divide_up(end - output, LANES))):
-                    these = columns(epilogue, expert, output + side * LANES, end - output - side * LANES)
-                    for pair in range(pairs):
-                        sums = offset(memory.sums, 2 * pair * LANES)
-                        finish(epilogue, these, order[start + pair], load(sums, side * LANES), load(sums, LANES))
+                row, upcoming = matrix + output, width if output + width < end else 0
+                _fetch_runs(group_scales, row + upcoming, apart, scale_stride)
+                weights, scales = offset(w, row * stride), offset(group_scales, row * scale_stride)
+                second = apart if halves == 2 or output + LANES < end else 0
+                runs = Runs(weights, scales, groups, second, upcoming, expert, output, end - output)
+                _multiply_runs(runs, x, pairs, memory, epilogue)
 
 
 @kernel
-def _multiply_runs(
-    left: Run,
-    right: Run,
-    groups: int,
-    x: Pointer,
-    inputs: Pointer,
-    pairs: int,
-    memory: Scratch,
-    ahead: Pointer,
-    apart: int,
-) -> None:
-    """Leave the products in `memory.sums`, and meanwhile prefetch the next two runs: at `ahead`, and `apart` from it.
+def _multiply_runs(runs: Runs, x: Pointer, pairs: Pairs, memory: Scratch, epilogue: Epilogue) -> None:
+    """A block of the depth at a time. Prefetches are spread evenly, so that memory is busy while the multipliers are."""
+    _, elements, operands, tile = group_sizes(runs.w, x)
+    room = _STAGED_VECTORS if pairs.size > 8 else _STAGED_VECTORS // 2  # with few, prefetched weights need the cache
+    blocks, stride = divide_up(runs.groups, room // (2 * operands)), runs.groups * elements
+    step = divide_up(LANES * elements, divide_up(pairs.size, tile) + 1)  # staging counts as one more tile
+    are_neighbours = epilogue.halves == 1 and runs.apart > 0
+    shift, apart = LANES if are_neighbours else 0, runs.apart * stride  # to the second run's outputs, and its weights
 
-    The prefetches are spread evenly, so that memory is busy for as long as the multipliers are.
-    """
-    _, elements, operands, tile = group_sizes(left.w, x)
-    room = _STAGED_VECTORS if pairs > 8 else _STAGED_VECTORS // 2  # with few, prefetched weights need the cache more
-    blocks = divide_up(groups, room // (2 * operands))
-    step = divide_up(LANES * elements, divide_up(pairs, tile) + 1)  # staging counts as one more tile
     for block in range(blocks):
-        first, end = share(groups, 4, block, blocks)  # so that only the last has a part of a vector
-        cursor = offset(ahead, first * LANES * elements)
+        first, end = share(runs.groups, 4, block, blocks)  # so that only the last block ends within a vector
+        ahead, count = offset(runs.w, runs.upcoming * stride + first * LANES * elements), end - first
         for side in range(2):
-            run, staged = right if side else left, offset(memory.staged, side * LANES)
-            if has_group_scales(run.w):
-                scales = offset(memory.scales, side * LANES)
-                _transpose_scales(offset(run.scales, first), groups, run.rows, end - first, scales)
-            weights, own = offset(run.w, first * elements), offset(cursor, side * apart)
-            stage(weights, x, groups * elements, run.rows, end - first, staged, own, step)
+            row, rows = side * runs.apart, runs.outputs - side * shift
+            if has_group_scales(runs.w):
+                scales = offset(runs.scales, row * runs.groups + first)
+                _transpose_scales(scales, runs.groups, rows, count, offset(memory.scales, side * LANES))
+            weights, staged = offset(runs.w, row * stride + first * elements), offset(memory.staged, side * LANES)
+            stage(weights, x, stride, rows, count, staged, offset(ahead, side * apart), step)
+
         done = 0
-        while done < pairs:
-            cursor, size = offset(cursor, (end - first) * step), _tile_size(pairs - done, tile)
-            sums, own_inputs = offset(memory.sums, done * 2 * LANES), offset(inputs, done)
-            multiply_staged(
-                cursor, apart, step, memory.staged, memory.scales, x, own_inputs, size, first, end - first, sums
-            )
+        while done < pairs.size:
+            ahead, size = offset(ahead, count * step), _tile_size(pairs.size - done, tile)
+            sums, inputs = offset(memory.sums, done * 2 * LANES), offset(pairs.inputs, done)
+            multiply_staged(ahead, apart, step, memory.staged, memory.scales, x, inputs, size, first, count, sums)
             done += size
+
+    for side in range(2 if are_neighbours else 1):
+        these = columns(epilogue, runs.expert, runs.output + side * LANES, runs.outputs - side * LANES)
+        for pair in range(pairs.size):
+            sums = offset(memory.sums, 2 * pair * LANES)
+            finish(epilogue, these, pairs.order[pair], load(sums, side * LANES), load(sums, LANES))
 
 
 @kernel

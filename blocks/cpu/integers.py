@@ -86,7 +86,9 @@ def add_products(builder: ir.IRBuilder, weights: ir.Value, inputs: ir.Value, tot
     unsigned, signed = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
     if SUMS_IN_16_BITS:  # the addition may wrap around, since `_least_step` sees to it that the true sum fits
         name = f"{_X86_PREFIX}.{'pmaddubs.w' if LANES == 16 else 'pmadd.ub.sw'}{_X86_SUFFIX}"
-        return builder.add(builder.bitcast(total, _SHORTS), call(builder, name, _SHORTS, unsigned, signed))
+        total = builder.add(builder.bitcast(total, _SHORTS), call(builder, name, _SHORTS, unsigned, signed))
+        # Without the fence, LLVM reorders a tile's additions, and then runs out of registers.
+        return call(builder, f"llvm.arithmetic.fence.v{LANES}f32", FLOATS, builder.bitcast(total, FLOATS))
     wide = ir.VectorType(I32, 4 * LANES)
     products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
     parts = (shuffle(builder, products, products, range(byte, 4 * LANES, 4)) for byte in range(4))
@@ -97,7 +99,7 @@ def to_float(builder: ir.IRBuilder, total: ir.Value, scale: ir.Value) -> ir.Valu
     """A group's `total`, as a float that is still to be multiplied by the input's `scale`."""
     if SUMS_IN_16_BITS:  # see `_two_step_scale`
         name = f"{_X86_PREFIX}.{'pmaddw.d' if LANES == 16 else 'pmadd.wd'}{_X86_SUFFIX}"
-        total = call(builder, name, WORDS, total, builder.bitcast(scale, _SHORTS))
+        total = call(builder, name, WORDS, builder.bitcast(total, _SHORTS), builder.bitcast(scale, _SHORTS))
     return builder.sitofp(total, FLOATS)
 
 

@@ -26,7 +26,7 @@ LANES = 16 if _WIDE else 4 if _ARM else 8  # float32 values in a vector
 ROWS = 8 if _WIDE or _ARM else 4  # a tile of ROWS x 3 vectors nearly fills the 32 or 16 registers
 PANEL = 3 * LANES
 PANEL_BLOCK_ROWS = 128  # the rows of weights that meet each panel of a product's inputs in turn
-INT4_GROUP, INT8_GROUP = 32, 32 if VNNI else 16  # the input values that share a scale, for such weights
+INT4_GROUP, INT8_GROUP = 32, 16  # the input values that share a scale; with 32, int8's KL would be a quarter higher
 INTEGER_TILE, FLOAT_TILE = (4, 8) if ROWS == 8 else (3, 6)  # the pairs whose sums in `batched.py` fill the registers
 GEMV_STREAMS = 2 if _WIDE else 4  # a core reads memory fastest in this many places at once, as measured on Zen 5 and 3
 GEMV_PREFETCH = 3072  # bytes; how far ahead of its reading each stream is prefetched

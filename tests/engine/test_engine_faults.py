@@ -121,7 +121,8 @@ def test_ctrl_c_while_the_compiler_runs_is_forgotten(recurrent, monkeypatch, tmp
 @needs_compiler
 @pytest.mark.xdist_group("recurrent")
 def test_ctrl_c_while_a_step_is_recorded_or_replayed_harms_nothing(recurrent, monkeypatch):
-    monkeypatch.setattr(core, "_REPEAT_SECONDS", math.inf)  # or the clock would decide how many moments a run has
+    for limit in ("_REPEAT_SECONDS", "_STREAMED_REPEAT_SECONDS"):
+        monkeypatch.setattr(core, limit, math.inf)  # or the clock would decide how many moments a run has
     interrupt_throughout(lambda: bl.Engine(recurrent, 2, 20, "inductor"), "generate", ["generate", "stream"], 40)
 
 
