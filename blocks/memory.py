@@ -18,9 +18,26 @@ _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Memory for weights, all of which each decode step reads. Small matrices share their huge pages."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _SMALLEST or not _HAS_HUGE_PAGES:
+    if not _suits_huge_pages(shape, dtype, device):
         return torch.empty(tuple(shape), dtype=dtype, device=device)
+    return _mapped(shape, dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.zeros`, in huge pages. Linux supplies each page, zeroed, only when it is first used."""
+    is_traced = torch.compiler.is_compiling() or type(torch.empty(0)) is not Tensor  # a fake tensor has no memory
+    if is_traced or not _suits_huge_pages(shape, dtype, device):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return _mapped(shape, dtype)
+
+
+def _suits_huge_pages(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+    return _HAS_HUGE_PAGES and device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _SMALLEST
+
+
+def _mapped(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Memory that nothing has used before, and so holds zeros."""
+    size = math.prod(shape) * dtype.itemsize
     memory = _slabs.take(size) if size <= _SLAB // 4 else _Slabs(size).take(size)
     return torch.frombuffer(memory, dtype=dtype).view(tuple(shape)).detach()
 
@@ -44,14 +61,6 @@ class _Slabs(threading.local):
 
 
 _slabs = _Slabs(_SLAB)
-
-
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.zeros`, which for a large tensor would spend most of its time on page faults."""
-    if torch.compiler.is_compiling():
-        return torch.zeros(shape, dtype=dtype, device=device)
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    return (with_huge_pages(tensor) if type(tensor) is Tensor else tensor).zero_()  # a fake one has no memory
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:

@@ -274,6 +274,8 @@ class Core:
         if model.device.type == "meta":
             return 0
         free = min(map(free_memory, set(model.device_map.values())))
+        if model.device.type == "cpu":  # the cache takes its memory only as it fills
+            free = max(0, free - runner.cache.nbytes)
         budget = int(min(max(runner.cache.nbytes, _LEAST_PREFIX_BYTES), free / 4))
         return collectives.smallest(budget, model.device) if model.shard.ranks > 1 else budget
 
