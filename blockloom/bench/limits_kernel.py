@@ -27,4 +27,4 @@ def spin_integers(
 ) -> None:
     sums = offset(sink, part * pairs * 2 * LANES)
     for _ in range(rounds):
-        multiply_staged(w, 0, 0, staged, staged, x, inputs, pairs, 1, groups, sums)
+        multiply_staged(w, 0, 0, staged, staged, x, inputs, inputs, pairs, 1, groups, sums)

@@ -8,7 +8,7 @@ vector are a *run*. Two runs at a time are *staged* for all pairs: transposed an
 from typing import NamedTuple
 
 from .batched_tiles import SCALES_AT_ONCE, group_sizes, multiply_staged, stage, transpose_scales
-from .epilogue import Epilogue, columns, finish
+from .epilogue import Epilogue, columns, fetch_outputs, finish
 from .integers import has_group_scales
 from .matmul import sorted_pairs
 from .simd import Pointer, divide_up, fetch, kernel, load, offset, per_line, scratch, share, total
@@ -86,8 +86,8 @@ def multiply(
 
 @kernel
 def _multiply_runs(runs: Runs, x: Pointer, pairs: Pairs, memory: Scratch, epilogue: Epilogue) -> None:
-    """A block of the depth at a time. Prefetches are spread evenly, so that memory is busy while the multipliers are."""
-    _, elements, operands, tile = group_sizes(runs.w, x)
+    """A block of the depth at a time. Prefetches are spread evenly, so that memory and the multipliers overlap."""
+    (_, elements, operands, tile), (staged, scales, all_sums) = group_sizes(runs.w, x), memory
     room = _STAGED_VECTORS if pairs.size > 8 else _STAGED_VECTORS // 2  # with few, prefetched weights need the cache
     blocks, stride = divide_up(runs.groups, room // (2 * operands)), runs.groups * elements
     step = divide_up(LANES * elements, divide_up(pairs.size, tile) + 1)  # staging counts as one more tile
@@ -98,24 +98,27 @@ def _multiply_runs(runs: Runs, x: Pointer, pairs: Pairs, memory: Scratch, epilog
         first, end = share(runs.groups, 4, block, blocks)  # so that only the last block ends within a vector
         ahead, count = offset(runs.w, runs.upcoming * stride + first * LANES * elements), end - first
         for side in range(2):
-            row, rows = side * runs.apart, runs.outputs - side * shift
+            row, rows, own = side * runs.apart, runs.outputs - side * shift, side * LANES
             if has_group_scales(runs.w):
-                scales = offset(runs.scales, row * runs.groups + first)
-                _transpose_scales(scales, runs.groups, rows, count, offset(memory.scales, side * LANES))
-            weights, staged = offset(runs.w, row * stride + first * elements), offset(memory.staged, side * LANES)
-            stage(weights, x, stride, rows, count, staged, offset(ahead, side * apart), step)
+                stored = offset(runs.scales, row * runs.groups + first)
+                _transpose_scales(stored, runs.groups, rows, count, offset(scales, own))
+            weights = offset(runs.w, row * stride + first * elements)
+            stage(weights, x, stride, rows, count, offset(staged, own), offset(ahead, side * apart), step)
 
         done = 0
         while done < pairs.size:
             ahead, size = offset(ahead, count * step), _tile_size(pairs.size - done, tile)
-            sums, inputs = offset(memory.sums, done * 2 * LANES), offset(pairs.inputs, done)
-            multiply_staged(ahead, apart, step, memory.staged, memory.scales, x, inputs, size, first, count, sums)
+            sums, inputs = offset(all_sums, done * 2 * LANES), offset(pairs.inputs, done)
+            later = offset(inputs, size) if done + 2 * size <= pairs.size else pairs.inputs
+            for pair in range(size if end == runs.groups else 0):
+                fetch_outputs(epilogue, pairs.order[done + pair], runs.output, LANES + shift)
+            multiply_staged(ahead, apart, step, staged, scales, x, inputs, later, size, first, count, sums)
             done += size
 
     for side in range(2 if are_neighbours else 1):
         these = columns(epilogue, runs.expert, runs.output + side * LANES, runs.outputs - side * LANES)
         for pair in range(pairs.size):
-            sums = offset(memory.sums, 2 * pair * LANES)
+            sums = offset(all_sums, 2 * pair * LANES)
             finish(epilogue, these, pairs.order[pair], load(sums, side * LANES), load(sums, LANES))
 
 

@@ -141,13 +141,14 @@ class _Work(NamedTuple):
     scales: ir.Value
     x: ir.Value
     inputs: ir.Value  # where each pair's input starts in x
+    next_inputs: ir.Value  # the same for as many pairs of a later tile; integers are prefetched from there
     pairs: ir.Value
     first: ir.Value  # the number of the first staged group; unless it is zero, the products are added to `sums`
     groups: ir.Value
     sums: ir.Value
 
 
-@primitive(types.none, None, INT, INT, None, None, None, None, INT, INT, INT, None)
+@primitive(types.none, None, INT, INT, None, None, None, None, None, INT, INT, INT, None)
 def multiply_staged(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
     """Multiply two staged runs by a tile of pairs. The arguments are the fields of a `_Work`."""
     work = _Work(*arguments)
@@ -167,8 +168,7 @@ class _Tile:
 
     def __init__(self, builder: ir.IRBuilder, work: _Work, pairs: int) -> None:
         self.builder, self.work, self.operands = builder, work, _sizes(work.ahead, work.x).operands
-        starts = [builder.load(builder.gep(work.inputs, [I64(pair)])) for pair in range(pairs)]
-        self.inputs = [builder.bitcast(builder.gep(work.x, [start]), F32.as_pointer()) for start in starts]
+        self.inputs, self.next_inputs = (self._rows(starts, pairs) for starts in (work.inputs, work.next_inputs))
         self.sums = {key: cgutils.alloca_once_value(builder, FLOATS(None)) for key in product(range(pairs), (0, 1))}
         with builder.if_then(builder.icmp_signed(">", work.first, I64(0))):
             for number, cell in enumerate(self.sums.values()):
@@ -177,6 +177,16 @@ class _Tile:
     def store(self) -> None:
         for number, cell in enumerate(self.sums.values()):
             write(self.builder, self.work.sums, I64(number * LANES), self.builder.load(cell))
+
+    def _prefetch_inputs(self, index: ir.Value) -> None:
+        """This group's share of the chunks that a later tile reads for the staged groups."""
+        builder, work, words = self.builder, self.work, self.operands + 2
+        first = builder.and_(work.first, I64(-LANES))
+        end = builder.and_(builder.add(builder.add(work.first, work.groups), I64(LANES - 1)), I64(-LANES))
+        step = builder.udiv(builder.mul(builder.sub(end, first), I64(words)), work.groups)
+        word = builder.add(builder.mul(first, I64(words)), builder.mul(index, step))
+        for row in self.next_inputs:
+            prefetch(builder, builder.gep(row, [word]), locality=3)
 
     def add_floats(self, index: ir.Value) -> None:
         builder = self.builder
@@ -190,6 +200,7 @@ class _Tile:
 
     def add_integers(self, index: ir.Value) -> None:
         builder, operands = self.builder, self.operands
+        self._prefetch_inputs(index)
         group = builder.add(self.work.first, index)
         chunk, lane = builder.udiv(group, I64(LANES)), builder.urem(group, I64(LANES))
         start = builder.add(builder.mul(chunk, I64((operands + 2) * LANES)), lane)
@@ -205,6 +216,12 @@ class _Tile:
             factor = builder.fmul(scale, weight_scales[side]) if weight_scales else scale
             total = integers.to_float(builder, totals[pair, side], scale)
             builder.store(multiply_add(builder, total, factor, builder.load(cell)), cell)
+
+    def _rows(self, starts: ir.Value, pairs: int) -> list[ir.Value]:
+        """A pointer to the words of each pair's input."""
+        builder = self.builder
+        rows = (builder.gep(self.work.x, [builder.load(builder.gep(starts, [I64(pair)]))]) for pair in range(pairs))
+        return [builder.bitcast(row, F32.as_pointer()) for row in rows]
 
     def _vectors(self, array: ir.Value, index: ir.Value, per_group: int, number: int) -> list[ir.Value]:
         """One of a group's vectors, for both runs."""

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from .functions import sigmoid
-from .simd import Pointer, Vector, if_less, kernel, load, splat, store
+from .simd import Pointer, Vector, fetch, if_less, kernel, load, splat, store
 from .target import FUSED_ACTIVATIONS
 
+_LINE = 16  # floats in a cache line
 _SILU, _RELU2, _GELU_TANH = (FUSED_ACTIVATIONS.index(name) for name in ("silu", "relu2", "gelu_tanh"))
 
 
@@ -45,6 +46,15 @@ def columns(epilogue: Epilogue, expert: int, first: int, width: int) -> Columns:
     if epilogue.has_bias:
         bias, second_bias = load(epilogue.bias, row, width), load(epilogue.bias, second, width)
     return Columns(first, width, scale, bias, second_scale, second_bias)
+
+
+@kernel
+def fetch_outputs(epilogue: Epilogue, pair: int, first: int, width: int) -> None:
+    """Prefetch what `finish` will write and read for one pair."""
+    for column in range(first, first + width, _LINE):
+        fetch(epilogue.out, pair * epilogue.outputs + column)
+        if epilogue.has_residual:
+            fetch(epilogue.residual, pair * epilogue.outputs + column)
 
 
 @kernel
