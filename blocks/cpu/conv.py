@@ -6,7 +6,7 @@ Channels lie along the lanes. Each step is one pass over a token's channels, whi
 from typing import NamedTuple
 
 from .functions import silu
-from .simd import Pointer, kernel, load, offset, share, splat, store
+from .simd import Pointer, fetch, kernel, load, offset, share, splat, store
 from .small_matrices import copy_rows, fill_zeros
 from .target import LANES
 
@@ -54,6 +54,8 @@ def forward(
             channel, y = group * size, offset(out, (token * groups + group) * size)
             in_window, in_x = row * (taps - 1) * width + channel, row * length * stride + group * group_stride
             inputs = _Inputs(offset(window, in_window), offset(x, in_x), stride, taps, width)
+            for d in range(0, size, LANES):
+                fetch(inputs.x, (t + 1) * stride + d)
             _convolve(y, inputs, offset(weight, channel), offset(bias, channel), has_bias, t, 0, size)
             if with_silu:
                 for d in range(0, size, LANES):

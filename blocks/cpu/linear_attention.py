@@ -17,9 +17,11 @@ from .linear_attention_chunk import (
     load_keys,
 )
 from .linear_attention_op import CHUNK, SPAN
-from .simd import Pointer, divide_up, kernel, load, offset, scratch, share, splat, store
+from .simd import Pointer, divide_up, fetch, kernel, load, offset, scratch, share, splat, store
 from .small_matrices import copy_rows, fill_zeros, matmul, scale_rows
-from .target import LANES
+from .target import GEMV_PREFETCH, LANES
+
+_AHEAD = GEMV_PREFETCH // 4  # floats
 
 
 @kernel
@@ -120,19 +122,23 @@ def step(
 
     Row n of the state decays by `decays[n * decay_step]`.
     """
+    whole = width - width % LANES
     fill_zeros(write, width)
     if delta:  # `write` first holds what the state recalls for the key
         for n in range(depth):
             key = splat(k[n] * decays[n * decay_step])
-            for i in range(0, width, LANES):
-                store(write, i, load(write, i) + key * load(h, n * width + i, width - i))
+            for i in range(0, whole, LANES):
+                fetch(h, n * width + i + _AHEAD)
+                store(write, i, load(write, i) + key * load(h, n * width + i))
+            if whole < width:
+                store(write, whole, load(write, whole) + key * load(h, n * width + whole, width - whole))
     for i in range(0, width, LANES):
         store(write, i, (load(v, i, width - i) - load(write, i, width - i)) * rate)
     fill_zeros(y, width)
-    whole = width - width % LANES
     for n in range(depth):
         row, key, query, decay = offset(h, n * width), splat(k[n]), splat(q[n]), splat(decays[n * decay_step])
         for i in range(0, whole, LANES):
+            fetch(row, i + _AHEAD)
             updated = decay * load(row, i) + key * load(write, i)
             store(row, i, updated)
             store(y, i, load(y, i) + query * updated)
