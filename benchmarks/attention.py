@@ -33,7 +33,7 @@ def layer_seconds(heads: int, kv_heads: int, size: int, rows: int, tokens: int, 
 
 @torch.no_grad()
 def main() -> None:
-    probes = Probes(torch.float32, torch.device("cpu"))
+    probes = Probes(torch.float32, torch.device("cpu"), is_quantized=False)
     print(f"{probes.matmul_rate / 1e9:.0f} GFLOP/s")
     for heads in HEADS:
         for case in CASES:

@@ -4,7 +4,7 @@ Vectors lie along a key's channels, and each step takes STEP channels as two vec
 and the odd channels, since that costs one instruction for each. Queries and sums are kept in the same order. Where STEP
 doesn't divide the channels, the last step moves back to end with them, so there must be at least STEP.
 
-Each step takes two entries, and prefetches once, so that the memory is always busy. `upcoming` points at the keys and
+Each step takes two entries, and prefetches too, so that the memory is always busy. `upcoming` points at the keys and
 at the values to prefetch. They take turns, since memory serves two streams faster than one, and advance by `pace`.
 """
 
@@ -101,12 +101,14 @@ def _entry_pairs(builder: Any, cache: Any, stride: Any, count: Any) -> Iterator[
         yield even, [builder.gep(cache, [builder.mul(entry, stride)]) for entry in (even, odd)]
 
 
-def _prefetcher(builder: Any, upcoming: Any, pace: Any) -> Callable[[], None]:
+def _prefetcher(builder: Any, upcoming: Any, pace: Any, element: Any) -> Callable[[], None]:
     now, later = (cgutils.alloca_once_value(builder, start) for start in cgutils.unpack_tuple(builder, upcoming))
+    lines = max(1, 2 * STEP * element.bitwidth // 512)  # as many as a step reads
 
     def prefetch_once() -> None:
         address = builder.load(now)
-        prefetch(builder, address, locality=3)
+        for line in range(lines):
+            prefetch(builder, builder.gep(address, [builder.udiv(builder.mul(pace, I64(line)), I64(lines))]), 3)
         builder.store(builder.load(later), now)
         builder.store(builder.gep(address, [pace]), later)
 
@@ -140,7 +142,7 @@ def score_tile(
     builder: Any, k: Any, d: Any, count: Any, q: Any, q_stride: Any, queries: Any, out: Any, upcoming: Any, pace: Any
 ) -> None:
     """Multiply the queries by `count` keys. `out` [queries, PAIR_SUMS] gets a vector for each pair of keys."""
-    prefetch_once = _prefetcher(builder, upcoming, pace)
+    prefetch_once = _prefetcher(builder, upcoming, pace, k.kind.dtype)
     for tile in _each_tile_size(builder, queries):
         with _entry_pairs(builder, k, d, count) as (even, keys):
             sums = [_two_sums(builder) for _ in tile]
@@ -182,7 +184,7 @@ def value_tile(
     pace: Any,
 ) -> None:
     """`out[r] = rescale[r] * out[r] + weights[r] @ v`. `weights` is [queries, KEYS], and zero after an odd `count`."""
-    prefetch_once = _prefetcher(builder, upcoming, pace)
+    prefetch_once = _prefetcher(builder, upcoming, pace, v.kind.dtype)
     for tile in _each_tile_size(builder, queries):
         # With few sums, each addition would wait for the last. So even and odd entries add to separate sums.
         chains = 2 if len(tile) < TILE else 1
