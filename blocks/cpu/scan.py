@@ -1,8 +1,8 @@
 """The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
 
 from .functions import exp, softplus
-from .simd import LOG2_E, Pointer, exp2, fetch, kernel, load, offset, scratch, share, store
-from .small_matrices import fill_zeros
+from .simd import LOG2_E, Pointer, Vector, exp2, fetch, kernel, load, offset, scratch, share, splat, store
+from .small_matrices import copy_rows, fill_zeros
 from .target import LANES, SCAN_CHUNK
 
 _CHANNELS = 128  # scanned together, so that their decays and states stay in the first-level cache
@@ -54,29 +54,55 @@ def scan(
             if real == 0:
                 continue
             row_state = offset(state, row * states * channels + start)
-            for n in range(states):
+            in_place = length == 1  # a copy in the cache pays only for several tokens
+            for n in range(0 if in_place else states):
                 for d in range(0, width, LANES):
-                    # Prefetch the next row's state: its runs are too short for the processor to predict.
-                    fetch(row_state, (states + n) * channels + d)
                     store(hidden, d * states + n * LANES, load(row_state, n * channels + d, width - d))
             for t in range(real):
                 token = row * length + t
                 b_t, c_t = offset(b, token * b_stride), offset(c, token * c_stride)
                 if chunks and t % SCAN_CHUNK == 0:
                     checkpoint = offset(starts, (t // SCAN_CHUNK * rows + row) * states * channels + start)
-                    _store_state(hidden, checkpoint, states, channels, width)
+                    if in_place:
+                        copy_rows(checkpoint, channels, row_state, channels, states, width)
+                    else:
+                        _store_state(hidden, checkpoint, states, channels, width)
                 for d in range(0, width, LANES):
                     at, left = start + d, width - d
                     x, g = load(u, token * u_stride + at, left), load(gate, token * gate_stride + at, left)
                     step = softplus(load(dt, token * dt_stride + at, left) + load(dt_bias, at, left))
                     drive, y = step * x, load(skip, at, left) * x
-                    for n in range(states):
-                        cell = d * states + n * LANES
-                        h = exp2(step * load(rates, cell)) * load(hidden, cell) + drive * b_t[n]
-                        store(hidden, cell, h)
-                        y += h * c_t[n]
+                    rate = offset(rates, d * states)
+                    if in_place:
+                        for n in range(states):  # the next row's state, whose runs the processor cannot predict
+                            fetch(row_state, (states + n) * channels + d)
+                        y += _advance(offset(row_state, d), channels, left, rate, step, drive, b_t, c_t, states)
+                    else:
+                        y += _advance(offset(hidden, d * states), LANES, LANES, rate, step, drive, b_t, c_t, states)
                     store(out, token * channels + at, y * (g / (1 + exp(0 - g))), left)
-            _store_state(hidden, row_state, states, channels, width)
+            if not in_place:
+                _store_state(hidden, row_state, states, channels, width)
+
+
+@kernel
+def _advance(
+    h: Pointer,
+    stride: int,
+    lanes: int,
+    rates: Pointer,
+    step: Vector,
+    drive: Vector,
+    b: Pointer,
+    c: Pointer,
+    states: int,
+) -> Vector:
+    """Move the states of a vector of channels on by one token, and read them out. They lie `stride` apart."""
+    y = splat(0)
+    for n in range(states):
+        updated = exp2(step * load(rates, n * LANES)) * load(h, n * stride, lanes) + drive * b[n]
+        store(h, n * stride, updated, lanes)
+        y += updated * c[n]
+    return y
 
 
 @kernel
