@@ -26,7 +26,7 @@ from blockloom.specs.loading import SpecSource
 from blockloom.specs.sharding.plan import cache_bytes
 
 from .contenders import contenders
-from .limits import Limits, decode_bytes, prefill_flops
+from .limits import Limits, decode_bytes, decode_flops, prefill_flops
 from .llama_bench import working_settings
 from .load import Round, run_clients, summarise_load
 from .memory import memory_in_use, memory_watch
@@ -200,9 +200,12 @@ class Design:
         spec = model.spec
         cache = int(cache_bytes(spec, model.shard, spec.placements, context + steps + 1, rows, model.dtype))
         memory = cache, tensor_bytes(model) + cache + self._working_bytes[case]
+        middle = context + steps // 2
+        reading = decode_bytes(model, rows, middle) / limits.bandwidth
+        multiplying = decode_flops(model, rows, middle) / limits.matmul_rate
         phases = {
             "prefill": (rows * context, prefill_flops(model, rows, context) / limits.matmul_rate),
-            "decode": (rows, decode_bytes(model, rows, context + steps // 2) / limits.bandwidth),
+            "decode": (rows, max(reading, multiplying)),
         }
         for phase, (tokens, floor) in phases.items():
             spans = {s: [t[0] if phase == "prefill" else (t[-1] - t[0]) / steps for t in ts] for s, ts in runs.items()}

@@ -92,6 +92,11 @@ def decode_bytes(model: Model, rows: int, context: int) -> float:
     return total + cache_bytes(spec, shard, read, context, rows, model.dtype)
 
 
+def decode_flops(model: Model, rows: int, context: int) -> float:
+    """A rank's even share of the operations in one decode step."""
+    return rows * estimate(model.spec, context).flops_per_token / model.shard.ranks
+
+
 def prefill_flops(model: Model, rows: int, length: int) -> float:
     """A rank's even share of the operations up to the first token.
 
