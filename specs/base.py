@@ -11,8 +11,16 @@ MAX_BLOCKS = 2 * MAX_LAYERS
 MAX_PARALLEL = 8
 MAX_SIZE = 2**26
 
+
+def _length(value: object) -> object:
+    length = parse_length(value)
+    if isinstance(length, str) and length[:1].isdecimal() and length[-1].isalpha():
+        raise ValueError(f"should be a whole number, alone or with k or M as in 32k, not {length!r:.60}")
+    return length
+
+
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_SIZE)]
-Length = Annotated[Size, BeforeValidator(parse_length, Size | Annotated[str, Field(pattern=LENGTH_PATTERN)])]
+Length = Annotated[Size, BeforeValidator(_length, Size | Annotated[str, Field(pattern=LENGTH_PATTERN)])]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_SIZE)]
 LayerIndex = Annotated[int, Field(strict=True, ge=-MAX_SIZE, le=MAX_SIZE)]  # -1 is the last layer
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]

@@ -1,5 +1,6 @@
 """`chat`: a conversation in the terminal."""
 
+import re
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -68,6 +69,8 @@ def chat(
     while (text := _read_message()) not in (None, "/exit"):
         if text == "/reset":
             conversation.turns.clear()
+        elif text and re.fullmatch(r"/[a-z?]+", text) and sys.stdin.isatty():  # most likely a mistyped command
+            note(_HELP)
         elif text:
             try:
                 conversation.answer(text)

@@ -27,7 +27,9 @@ def convert(
     calibration: Annotated[
         list[str] | None, Option(metavar="DATA", help="Text, as for training, that makes int4 better. Repeatable.")
     ] = None,
-    calibration_tokens: Annotated[int, Option(parser=options.length, min=2, help="Tokens of it to use.")] = 16_384,
+    calibration_tokens: Annotated[
+        int | None, Option(parser=options.length, min=2, help="Tokens of it to use; 16k by default.")
+    ] = None,
     text_field: Annotated[str | None, Option(help="The field of each row that holds its text or messages.")] = None,
     revision: options.Revision = None,
     sets: options.Sets = None,
@@ -42,6 +44,8 @@ def convert(
     recipe = options.quantization(quantize)
     if calibration and recipe is None:
         raise InputError("--calibration goes with --quantize int4")
+    if not calibration and (calibration_tokens is not None or text_field):
+        raise InputError("--calibration-tokens and --text-field go with --calibration DATA")
     load_spec(source, revision=revision)  # a bad source fails here, before torch is imported
 
     from blockloom.graphs.checkpoints import ownership, save
@@ -56,13 +60,14 @@ def convert(
     model = obtain(source, options.overrides(sets), dtype, None, while_loading, seed=seed, revision=revision)
     with progress() as say:
         if calibration:
+            from blockloom.calibration import CALIBRATION_TOKENS
             from blockloom.calibration import quantize as calibrated
 
             model = calibrated(
                 model,
                 recipe,
                 calibration,
-                calibration_tokens=calibration_tokens,
+                calibration_tokens=CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens,
                 text_field=text_field,
                 tokenizer=new_tokenizer,
                 progress=say,

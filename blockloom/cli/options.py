@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, BadParameter, Option
 
 from blockloom.common.errors import InputError
 from blockloom.common.imports import paused_gc
-from blockloom.common.quantities import parse_length
+from blockloom.common.quantities import parse_length, parse_quantity
 from blockloom.specs.loading import parse_yaml
 from blockloom.specs.sharding.precision import BASE, RECIPES, Quantize
 
@@ -22,6 +22,20 @@ def length(text: str) -> int:
         return int(str(parse_length(text)))
     except ValueError:
         raise BadParameter(f"{text!r:.60} is not a length, such as 4096 or 32k") from None
+
+
+def size(text: str) -> int:
+    """The parser of options that give a number of bytes."""
+    try:
+        return int(text) if text.isdecimal() else int(cast(float, parse_quantity(text)))
+    except (ValueError, OverflowError):
+        raise BadParameter(f"{text!r:.60} is not a size, such as 0, 512MiB or 2GB") from None
+
+
+def _speculation(text: str) -> str:
+    if text != "lookup":
+        raise BadParameter(f"the only method is lookup, not {text!r:.60}")
+    return text
 
 
 Source = Annotated[str, Argument(help="A preset, a spec file, a checkpoint folder or a hub id.")]
@@ -39,7 +53,11 @@ Quantise = Annotated[
 ]
 Speculate = Annotated[
     str | None,
-    Option(metavar="lookup", help="Draft tokens from the prompt and the reply: faster where a reply quotes."),
+    Option(
+        parser=_speculation,
+        metavar="lookup",
+        help="Draft tokens from the prompt and the reply: faster where a reply quotes.",
+    ),
 ]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="The seed of random weights and inputs.")]
 Threads = Annotated[

@@ -38,7 +38,9 @@ def serve(
     stream_interval: Annotated[
         float, Option(help="The least seconds between two writes to a stream; 0 sends each token at once.")
     ] = 0.04,
-    prefix_cache_bytes: Annotated[int | None, Option(min=0, help="Memory for saved prefixes; 0 for no reuse.")] = None,
+    prefix_cache_bytes: Annotated[
+        int | None, Option(parser=options.size, help="Memory for saved prefixes, such as 2GB; 0 for no reuse.")
+    ] = None,
     tokenizer: options.TokenizerSource = None,
     plain_decoding: options.Plain = False,
     dtype: options.Dtype = None,

@@ -89,3 +89,9 @@ def test_the_command_writes_what_the_function_returns(tmp_path):
         main(["convert", str(tmp_path / "plain"), str(tmp_path / "small"), *options])
     expected = bl.quantize(model, "int4", text).state_dict()
     torch.testing.assert_close(bl.load(tmp_path / "small").state_dict(), expected, rtol=0, atol=0)
+
+
+def test_the_command_refuses_options_that_would_do_nothing(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["convert", "jamba-7m", str(tmp_path), "--quantize", "int4", "--calibration-tokens", "4k"])
+    assert "go with --calibration" in capsys.readouterr().err

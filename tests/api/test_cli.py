@@ -80,7 +80,7 @@ def test_generate_speculates_if_asked(run, checkpoint):
     with forced_drafts([[1, 2]], [list(map(int, expected.split()))]) as offered:
         assert run(*arguments, "--speculate", "lookup") == expected
     assert next(offered) > 1
-    assert 'must be "lookup"' in run(*arguments, "--speculate", "model", status=2)
+    assert "the only method is lookup" in run(*arguments, "--speculate", "model", status=2)
 
 
 def test_generate_takes_a_spout_and_fills_masks(run, checkpoint, tmp_path):

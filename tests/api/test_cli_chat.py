@@ -44,6 +44,14 @@ def test_each_reply_follows_the_turns_before_it(chat, engine):
     assert out == f"{first}\n{second}\n{third}\n"
 
 
+def test_a_mistyped_command_is_not_sent_to_the_model(chat, monkeypatch):
+    lines = iter(["/rest", "/exit"])
+    monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
+    monkeypatch.setattr(io, "StringIO", type("Terminal", (io.StringIO,), {"isatty": lambda self: True}))
+    out, err = chat("")
+    assert (out, err.count("/reset begins again")) == ("", 2)
+
+
 def test_old_turns_are_forgotten_when_they_no_longer_fit(chat, engine):
     out, err = chat("x" * 30 + "\n" + "y" * 30 + "\n", "--max-length", "64")
     assert out.endswith("\n" + engine.generate([user("y" * 30)], 5) + "\n")

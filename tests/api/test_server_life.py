@@ -239,6 +239,7 @@ def test_stopping_lets_accepted_requests_end(engine, monkeypatch):
 def test_the_command_serves_and_sigterm_lets_a_stream_end(model, tmp_path):
     bl.save(model, tmp_path)
     command = [sys.executable, "-m", "blockloom", "serve", tmp_path, "--port", "0", "--backend", "eager"]
+    command += ["--prefix-cache-bytes", "1.5MB"]
     environment = os.environ | {"BLOCKLOOM_API_KEY": "sesame", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:

@@ -30,6 +30,12 @@ def test_other_texts_are_refused(text):
         mixture({"learned_positions": text})
 
 
+@pytest.mark.parametrize("text", ["1.5k", "32kb"])
+def test_a_near_miss_is_shown_the_form(text):
+    with pytest.raises(bl.SpecError, match="as in 32k"):
+        mixture({"learned_positions": text})
+
+
 def test_python_arguments():
     model = bl.build(mixture({"learned_positions": None}))
     assert bl.estimate(model.spec, "2k") == bl.estimate(model.spec, 2048)
