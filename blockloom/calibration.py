@@ -30,6 +30,7 @@ from .graphs.tokenizers import Tokenizer, load_tokenizer
 
 CALIBRATION_TOKENS = 16_384
 _ROW_LENGTH = 512
+_MOST_REPEATED = 0.9  # the share of the text that one token may be
 _READ_FACTOR = 64  # the rows are drawn from at most this many times their tokens, at the start of the data
 
 _Inputs = tuple[Tensor, Tensor | None]  # of a linear layer: x, and the chosen experts
@@ -86,7 +87,12 @@ def _rows(corpus: Corpus, model: Model, tokens: int, seed: int) -> Tensor:
     if not whole:
         raise InputError(f"{corpus.name}: too short to calibrate with")
     picked = np.random.default_rng(seed).permutation(len(whole))[: tokens // length]
-    return torch.stack([whole[index] for index in picked]).to(model.device)
+    rows = torch.stack([whole[index] for index in picked])
+    if rows.flatten().bincount().max() > _MOST_REPEATED * rows.numel():
+        raise InputError(
+            f"{corpus.name}: is nearly all one token, which is worse than no calibration"
+        )
+    return rows.to(model.device)
 
 
 @torch.no_grad()

@@ -10,11 +10,13 @@ from typer import Argument, Option
 
 from blockloom.common.errors import InputError
 from blockloom.common.files import write_file
+from blockloom.common.hub import fetch
 from blockloom.common.reading import read_bytes
 from blockloom.specs import Cost, ModelSpec, estimate, load_spec
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.drawing import draw
 from blockloom.specs.formats import FORMATS, format_problem
+from blockloom.specs.loading import CONFIG, MANIFEST, is_checkpoint, read_description
 from blockloom.specs.problems import printable
 from blockloom.specs.schema import json_schema
 from blockloom.specs.wiring import weight_set_letters, wiring_notes
@@ -45,6 +47,9 @@ def inspect(
     overrides, dtype = options.overrides(sets), dtype_name(dtype)
     specs = [load_spec(source, revision=revision).replace(overrides) for source in sources]
     costs = [estimate(spec, context, batch_size, dtype, options.quantization(quantize)) for spec in specs]
+    for source in sources:
+        if not quantize and _is_quantized(source, revision):
+            note(f"{source} holds quantised weights, but is counted in {dtype}: give its recipe with --quantize")
     names = [spec.name for spec in specs]
     titles = names if len(set(names)) == len(names) else sources
     layouts = [
@@ -77,6 +82,12 @@ def inspect(
 def schema(as_json: options.Json = True) -> None:
     """Print the JSON Schema of specs, with which editors complete and check them."""
     print_json(json_schema())
+
+
+def _is_quantized(source: str, revision: str | None) -> bool:
+    if not is_checkpoint(source):
+        return False
+    return bool(read_description(fetch(source, [MANIFEST, CONFIG], revision), source).data.get("weight_formats"))
 
 
 def _is_drawing(path: Path) -> bool:

@@ -70,6 +70,7 @@ def test_a_model_comes_closer_to_the_original_which_stays_as_it_was(recipe, chan
     [
         ({"quantize": "int8"}, "only int4"),
         ({"calibration": [""]}, "no text|too short"),
+        ({"calibration": ["a" * 600]}, "nearly all one token"),
         ({"calibration_tokens": 0}, "calibration_tokens"),
         ({"model": "jamba-7m"}, "use `load` first"),
         ({"model": bl.build(GROUPED)}, "has only 29 tokens"),

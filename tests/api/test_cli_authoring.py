@@ -69,6 +69,12 @@ def test_inspect_compares_specs(run):
     assert together == [json.loads(run("inspect", name, "--json")[1]) for name in names]
 
 
+def test_inspect_says_that_it_counts_a_quantised_checkpoint_in_full(run, tmp_path):
+    bl.save(bl.build("jamba-7m", quantize="int8"), tmp_path)
+    assert "holds quantised weights" in run("inspect", tmp_path)[2]
+    assert not run("inspect", tmp_path, "--quantize", "int8")[2]
+
+
 def test_inspect_shows_what_devices_hold(run):
     arguments = "inspect", "jamba-mini", "--devices", 8, "--device-memory", "80GiB"
     assert "--tensor-parallel 8" in run(*arguments)[1]
