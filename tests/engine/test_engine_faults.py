@@ -68,7 +68,7 @@ def ctrl_c_at(moment):
         gc.enable()
 
 
-def interrupt_throughout(new_engine, use, uses, times):
+def interrupt_throughout(new_engine, use, uses, times, rtol=0):
     """Interrupt `use` at moments spread over it, each time on a new engine with another stream under way."""
     expected = answers(new_engine(), uses)
 
@@ -85,7 +85,7 @@ def interrupt_throughout(new_engine, use, uses, times):
         assert not torch._C._len_torch_dispatch_stack()
         assert not engine._driver._lock.locked()
         assert torch.equal(torch.stack([first, *waiting]), expected["stream"])
-        torch.testing.assert_close(answers(engine, uses), expected, rtol=0, atol=0)
+        torch.testing.assert_close(answers(engine, uses), expected, rtol=rtol, atol=0)
         return seen[0]
 
     moments = run(0)
@@ -96,7 +96,13 @@ def interrupt_throughout(new_engine, use, uses, times):
 
 @pytest.mark.parametrize("use", USES)
 def test_ctrl_c_at_any_moment_harms_nothing(model, use):
-    interrupt_throughout(lambda: bl.Engine(model, 2, 20, "eager"), use, {use, "stream"}, 15)
+    saved = 0 if use == "score" else None
+    interrupt_throughout(lambda: bl.Engine(model, 2, 20, "eager", prefix_cache_bytes=saved), use, {use, "stream"}, 15)
+
+
+def test_ctrl_c_while_scoring_spoils_no_saved_prefix(model):
+    """A reused prefix cuts a text into other chunks, which may change the last bit of a float64."""
+    interrupt_throughout(lambda: bl.Engine(model, 2, 20, "eager"), "score", {"score", "stream"}, 15, rtol=1e-14)
 
 
 @needs_compiler
