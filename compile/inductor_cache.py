@@ -1,6 +1,7 @@
 """Running Inductor with our cache folder, on machines as they come: odd paths, and other processes beside us."""
 
 import atexit
+import hashlib
 import os
 import re
 import shlex
@@ -14,9 +15,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import filelock
+import llvmlite.binding as llvm
 import torch
 
 from blockloom.blocks import torch_internals
+from blockloom.blocks.cpu.target import X86
 from blockloom.common.diskcache import cache_folder
 
 from .failures import causes
@@ -27,6 +30,13 @@ _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _LOCK_SECONDS = 20  # a running process builds a kernel sooner; one that was suspended may never
 _settings_lock = threading.RLock()
 _private_folder: Path | None = None  # in place of the shared one, once a process has kept us waiting there
+
+
+def folder_name() -> str:
+    """Each kind of processor has its own. Inductor would load another's graphs, which then write out of bounds."""
+    features = llvm.get_host_cpu_features().flatten() if X86 else ""
+    processor = llvm.get_host_cpu_name(), features, torch.backends.cpu.get_cpu_capability()
+    return f"inductor-{hashlib.sha256(repr(processor).encode()).hexdigest()[:12]}"
 
 
 def with_cache(compile: Callable[[], _T]) -> _T:
@@ -48,7 +58,7 @@ def with_cache(compile: Callable[[], _T]) -> _T:
 
 @contextmanager
 def _configured() -> Iterator[None]:
-    folder, outer = _private_folder or cache_folder("inductor"), os.environ.get(_VARIABLE)
+    folder, outer = _private_folder or cache_folder(folder_name()), os.environ.get(_VARIABLE)
     headers = _private_folder / "precompiled_headers" if _private_folder else None
     try:
         with torch_internals.inductor_overrides(_path_quoter(folder), _LOCK_SECONDS, headers):

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import cast
 
 import einops
-import llvmlite.binding as llvm
 import torch
 from torch import Tensor, fx
 
@@ -31,6 +30,7 @@ from blockloom.blocks.torch_internals import InductorCall, Trace
 from blockloom.common.diskcache import cache_folder, read_entry, write_entry
 
 from .guards import GuardCheck, Guards, Locals, evaluator
+from .inductor_cache import folder_name
 from .recording import exposed, unexposed
 
 Result = Tensor | dict[str, Tensor]
@@ -157,9 +157,7 @@ def storable_trace(graph: fx.GraphModule, inputs: Sequence[object]) -> Trace | N
 def _fingerprint() -> tuple[object, ...]:
     """Everything besides its key and guards that shapes a graph. Inductor builds for the processor that it runs on."""
     versions = sys.version, torch.__version__, torch.version.git_version, einops.__version__
-    features = llvm.get_host_cpu_features().flatten() if target.X86 else ""
-    processor = llvm.get_host_cpu_name(), features, target.FEATURES, torch.backends.cpu.get_cpu_capability()
-    return *versions, *processor, *map(folder_digest, _TRACED_FOLDERS)
+    return *versions, folder_name(), target.FEATURES, *map(folder_digest, _TRACED_FOLDERS)
 
 
 def _is_fingerprinted(file: str) -> bool:

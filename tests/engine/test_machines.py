@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from blockloom.compile.inductor_cache import folder_name
 from blockloom.compile.regions import has_compiler
 from blockloom.graphs import devices
 
@@ -39,7 +40,7 @@ def test_awkward_paths_a_users_files_and_a_suspended_neighbour(tmp_path):
     cache, temporary, packages = (tmp_path / name for name in ("it's my cache", "my tmp", "Ann's packages"))
     temporary.mkdir()
     packages.symlink_to(Path(torch.__file__).parents[1])
-    (notes := cache / "inductor" / "notes.txt").parent.mkdir(parents=True)
+    (notes := cache / folder_name() / "notes.txt").parent.mkdir(parents=True)
     notes.write_text("mine")
     paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)]))
     places = {"BLOCKLOOM_CACHE_DIR": str(cache), "TMPDIR": str(temporary), "PYTHONPATH": paths}
@@ -50,7 +51,9 @@ def test_awkward_paths_a_users_files_and_a_suspended_neighbour(tmp_path):
     # As if a process had been suspended while it built the kernels: it holds their locks, and they don't exist yet.
     shutil.rmtree(cache / "graphs")
     libraries = list(cache.rglob("*.main.so"))
-    locks = [filelock.FileLock(cache / "inductor" / "locks" / f"{path.name.split('.')[0]}.lock") for path in libraries]
+    locks = [
+        filelock.FileLock(cache / folder_name() / "locks" / f"{path.name.split('.')[0]}.lock") for path in libraries
+    ]
     assert locks
     for library, lock in zip(libraries, locks, strict=True):
         library.unlink()
@@ -85,3 +88,10 @@ def test_torchs_default_threads_are_lowered_to_a_containers_quota(monkeypatch, q
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": variable} if variable else {})
     devices.fit_threads_to_cpu_quota.__wrapped__()
     assert changes == expected
+
+
+def test_processors_with_other_vectors_do_not_share_inductors_cache(monkeypatch):
+    """They may share a home folder, and Inductor's own keys leave the processor out."""
+    own = folder_name()
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "another")
+    assert folder_name() != own
