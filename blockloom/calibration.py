@@ -89,9 +89,7 @@ def _rows(corpus: Corpus, model: Model, tokens: int, seed: int) -> Tensor:
     picked = np.random.default_rng(seed).permutation(len(whole))[: tokens // length]
     rows = torch.stack([whole[index] for index in picked])
     if rows.flatten().bincount().max() > _MOST_REPEATED * rows.numel():
-        raise InputError(
-            f"{corpus.name}: is nearly all one token, which is worse than no calibration"
-        )
+        raise InputError(f"{corpus.name}: is nearly all one token, which is worse than no calibration")
     return rows.to(model.device)
 
 
