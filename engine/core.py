@@ -25,7 +25,7 @@ from .speculation import Speculator
 from .weights import Change, Checksum, ModelSnapshot, non_finite_logits
 
 _LEAST_PREFIX_BYTES = 2**28
-_REPEAT_SECONDS, _STREAMED_REPEAT_SECONDS, _MOST_REPEATS = 0.02, 0.002, 7
+_REPEAT_SECONDS, _MOST_REPEATS = 0.02, 7
 _CHANGED = (
     "the model's weights, their memory or its hooks changed while this request was under way, so its earlier tokens "
     "came from another model: start it again"
@@ -53,6 +53,7 @@ class Core:
         self.quantize, self.slots, self.max_length, self.compiler = quantize, slots, max_length, compiler
         self.prefill_chunk, self.prefix_cache_bytes = prefill_chunk, prefix_cache_bytes
         self.speculate = speculate
+        self.stream_interval = 0.01  # seconds
         self.sequences: list[Sequence] = []  # any thread may append
         self.call_started = False  # if so, the next step looks for changes thoroughly
         self.was_idle = False  # whether the latest call found no other at work
@@ -135,16 +136,16 @@ class Core:
     def _decode_repeatedly(self, batch: Decode) -> None:
         """Scheduling takes much of a small model's step, so the step runs again until something changes.
 
-        Readers get no tokens meanwhile, so with a stream among the sequences it stops sooner.
+        Readers get no tokens meanwhile, so with a stream among the sequences it stops after `stream_interval`.
         """
         sequences, count = batch.sequences, len(self.sequences)
         has_reader = any(isinstance(s, Generation) and s.pause_at != s.max_new_tokens for s in sequences)
-        deadline = time.perf_counter() + (_STREAMED_REPEAT_SECONDS if has_reader else _REPEAT_SECONDS)
+        deadline = time.perf_counter() + (self.stream_interval if has_reader else _REPEAT_SECONDS)
         self._decode(batch)
         if not batch.is_steady or not self.runner.capture or self.model.shard.ranks > 1:  # ranks' clocks differ
             return
         for _ in range(_MOST_REPEATS):
-            if time.perf_counter() > deadline or len(self.sequences) != count:
+            if time.perf_counter() >= deadline or len(self.sequences) != count:
                 return
             for sequence in sequences:
                 if sequence.is_done or sequence.is_paused:

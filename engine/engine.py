@@ -94,6 +94,17 @@ class Engine:
         return self._core.source.quick_tokenizer() if self._tokenizer is None else self._tokenizer
 
     @property
+    def stream_interval(self) -> float:
+        """The seconds for which quick steps go on before streams get their tokens. Zero delivers each at once."""
+        return self._core.stream_interval
+
+    @stream_interval.setter
+    def stream_interval(self, seconds: float) -> None:
+        if not isinstance(seconds, int | float) or not seconds >= 0:
+            raise InputError(f"stream_interval must be a number of seconds, zero or more, not {seconds!r}")
+        self._core.stream_interval = seconds
+
+    @property
     def cache_bytes(self) -> int:
         """The size of the static cache."""
         return self._core.runner.cache.nbytes

@@ -46,12 +46,14 @@ def run_clients(ours: Ours, clients: int, new_prompt: Callable[[], Tensor], new_
     def client(requests: list[tuple[Tensor, int]]) -> list[list[float]]:
         return [ours.times(*request) for request in requests if not stopped.is_set()]
 
+    interval, ours.engine.stream_interval = ours.engine.stream_interval, 0  # tokens that come together have no latency
     with ThreadPoolExecutor(clients) as pool:
         started = time.perf_counter()
         try:
             replies = [reply for own in pool.map(client, work) for reply in own]
         finally:
             stopped.set()  # after Ctrl-C or an error
+            ours.engine.stream_interval = interval
         return Round(time.perf_counter() - started, replies)
 
 

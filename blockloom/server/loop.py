@@ -30,6 +30,7 @@ class EngineLoop:
         self._inbox.put(None)
 
     def run(self, engine: Engine, readers: asyncio.AbstractEventLoop, should_end: Callable[[], bool]) -> None:
+        engine.stream_interval = min(engine.stream_interval, self._stream_interval)
         while not should_end():
             self._step(engine, self._arrivals())
             if news := self._news():

@@ -1,14 +1,16 @@
 """The causal depthwise convolution, forward and backward, fused with SiLU if asked.
 
-Channels lie along the lanes. Each step is one pass over a token's channels, which stay in the first-level cache.
+Channels lie along the lanes.
 """
 
 from typing import NamedTuple
 
 from .functions import silu
-from .simd import Pointer, fetch, kernel, load, offset, share, splat, store
+from .simd import Pointer, Vector, divide_up, fetch, kernel, load, offset, share, splat, store
 from .small_matrices import copy_rows, fill_zeros
 from .target import LANES
+
+_AHEAD = 256  # channels; a single token reads each input and weight once, and prefetches this far
 
 
 class _Inputs(NamedTuple):
@@ -43,27 +45,34 @@ def forward(
     taps: int,
     width: int,
 ) -> None:
-    """Threads split the tokens. `next_window` gets the last inputs up to each row's last real token.
+    """`next_window` gets the last inputs up to each row's last real token.
 
     x and `out` are [rows, length, groups, size]: some or all of the `width` channels of the weight and the windows.
+    Threads split the tokens, and where those are few, the channels of each.
     """
-    first, end = share(rows * length, 1, part, parts)
-    for token in range(first, end):
-        row, t = token // length, token % length
-        for group in range(groups):
-            channel, y = group * size, offset(out, (token * groups + group) * size)
-            in_window, in_x = row * (taps - 1) * width + channel, row * length * stride + group * group_stride
-            inputs = _Inputs(offset(window, in_window), offset(x, in_x), stride, taps, width)
-            for d in range(0, size, LANES):
+    vectors = divide_up(size, LANES)
+    first, end = share(rows * length * groups * vectors, 1, part, parts)
+    for item in range(first // vectors, divide_up(end, vectors)):
+        token, group = item // groups, item % groups
+        row, t, channel = token // length, token % length, group * size
+        low, high = max(0, first - item * vectors) * LANES, min(size, (end - item * vectors) * LANES)
+        in_window, in_x = row * (taps - 1) * width + channel, row * length * stride + group * group_stride
+        inputs = _Inputs(offset(window, in_window), offset(x, in_x), stride, taps, width)
+        own_weight, own_bias = offset(weight, channel), offset(bias, channel)
+        for d in range(low, high, LANES):
+            if length > 1:
                 fetch(inputs.x, (t + 1) * stride + d)
-            _convolve(y, inputs, offset(weight, channel), offset(bias, channel), has_bias, t, 0, size)
-            if with_silu:
-                for d in range(0, size, LANES):
-                    store(y, d, silu(load(y, d, size - d))[0], size - d)
-            if t == 0:
-                real = max(0, min(counts[row], length))
-                for i in range(taps - 1):
-                    copy_rows(offset(next_window, in_window + i * width), 0, _at(inputs, real + i), 0, 1, size)
+            else:
+                for tap in range(taps):
+                    fetch(_at(inputs, tap), d + _AHEAD)
+                    fetch(own_weight, tap * width + d + _AHEAD)
+            y = _convolve(inputs, own_weight, t, d, high - d, load(own_bias, d, high - d) if has_bias else splat(0))
+            store(out, item * size + d, silu(y)[0] if with_silu else y, high - d)
+        if t == 0:
+            real = max(0, min(counts[row], length))
+            for i in range(taps - 1):
+                target = offset(next_window, in_window + i * width + low)
+                copy_rows(target, 0, offset(_at(inputs, real + i), low), 0, 1, high - low)
 
 
 @kernel
@@ -103,12 +112,10 @@ def backward(
         for t in range(length):
             at = (row * length + t) * width
             d_y = offset(d_x, at)  # this row of d_x first holds the gradient of the output before the activation
-            if with_silu:
-                _convolve(d_y, inputs, weight, bias, 1, t, first, end)
             for d in range(first, end, LANES):
                 gradient = load(d_out, at + d, end - d)
                 if with_silu:
-                    gradient *= silu(load(d_y, d, end - d))[1]
+                    gradient *= silu(_convolve(inputs, weight, t, d, end - d, load(bias, d, end - d)))[1]
                 store(d_y, d, gradient, end - d)
                 store(d_bias, d, load(d_bias, d, end - d) + gradient, end - d)
             for tap in range(taps):
@@ -123,14 +130,12 @@ def backward(
 
 
 @kernel
-def _convolve(
-    out: Pointer, inputs: _Inputs, weight: Pointer, bias: Pointer, has_bias: int, t: int, first: int, end: int
-) -> None:
-    """The output at token t, for the channels from `first` to `end`."""
-    for d in range(first, end, LANES):
-        store(out, d, load(bias, d, end - d) if has_bias else splat(0), end - d)
+def _convolve(inputs: _Inputs, weight: Pointer, t: int, first: int, count: int, bias: Vector) -> Vector:
+    """The output at token t, for up to a vector of channels."""
+    y = bias
     for tap in range(inputs.taps):
-        _multiply_add(out, _at(inputs, t + tap), offset(weight, tap * inputs.width), first, end)
+        y += load(_at(inputs, t + tap), first, count) * load(weight, tap * inputs.width + first, count)
+    return y
 
 
 @kernel

@@ -31,7 +31,7 @@ def causal_conv(out: list[Tensor], *arguments: Any) -> None:
     for x, y in zip(pieces, outputs, strict=True):
         launch(
             ".conv:forward",
-            parts_for(x.numel(), GRAIN),
+            parts_for(8 * x.numel() * len(weight), GRAIN),
             *(x, x.stride(0), x.stride(1), weight[:, start:], biases[..., start:], bias is not None),
             *(window[..., start:], counts, with_silu, y, next_window[..., start:]),
             *(*y.shape[:2], *x.shape[1:], *weight.shape),

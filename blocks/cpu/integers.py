@@ -14,6 +14,7 @@ from functools import partial, reduce
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from .simd import (
     FLOATS,
@@ -52,6 +53,11 @@ def is_int4(w: ir.Value) -> bool:
 def group_size(w: ir.Value) -> tuple[int, int]:
     """The values in a group of these weights, and their bytes."""
     return (INT4_GROUP, INT4_GROUP // 2) if is_int4(w) else (INT8_GROUP, INT8_GROUP)
+
+
+@primitive(types.UniTuple(INT, 2), None)
+def group_sizes(builder: ir.IRBuilder, w: ir.Value) -> ir.Value:
+    return cgutils.pack_array(builder, [I64(size) for size in group_size(w)])
 
 
 @primitive(types.boolean, None)
@@ -108,7 +114,7 @@ def quantize(
     part: int, parts: int, x: Pointer, x_stride: int, rows: int, groups: int, w: Pointer, out: Pointer, line: int
 ) -> None:
     """Round the rows of x for weights like `w`: into lines that lie `line` words apart, or if that is zero, chunks."""
-    depth, chunks = INT4_GROUP if has_group_scales(w) else INT8_GROUP, divide_up(groups, LANES)
+    depth, chunks = group_sizes(w)[0], divide_up(groups, LANES)
     (first, end), words = share(rows, 1, part, parts), depth // 4 + 2
     for row in range(first, end):
         own = offset(out, row * words * (line or chunks * LANES))

@@ -1,5 +1,8 @@
 """The torch op for products with weights, which chooses among the kernels when it runs."""
 
+from functools import lru_cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +21,7 @@ from .target import (
 )
 
 _PANELS_FROM = 2 * PANEL  # pairs for each expert; with fewer, copying the weights for the panels does not pay
+_EACH_ROUNDS_UP_TO = 2  # tokens; each thread rounds so few for itself sooner than it would get them from another
 _ROUNDS_FROM = 3  # tokens; with fewer, `gemv` is bound by memory even in float32
 
 
@@ -69,11 +73,16 @@ def _multiply_integers(
     has_few_pairs = tokens <= GEMV_PAIRS or 2 * pairs <= experts * GEMV_PAIRS
     use_gemv = has_few_pairs and min(groups, outputs) >= LANES
     line = (chunks + 1) * LANES if use_gemv else 0
-    rounded = x.new_empty(tokens, (group // 4 + 2) * (line or chunks * LANES), dtype=torch.int32)
-    launch(".integers:quantize", _row_parts(x), x, x.stride(0), tokens, groups, weight, rounded, line)
-    plan, parts = plan_pairs(rounded, choices, experts, out), parts_for(pairs * weight.shape[-2] * k, GRAIN)
+    parts = parts_for(pairs * weight.shape[-2] * k, GRAIN)
+    each_rounds = use_gemv and tokens <= _EACH_ROUNDS_UP_TO
+    words = (group // 4 + 2) * (line or chunks * LANES)
+    rounded = x.new_empty(parts * tokens if each_rounds else tokens, words, dtype=torch.int32)
+    if not each_rounds:
+        launch(".integers:quantize", _row_parts(x), x, x.stride(0), tokens, groups, weight, rounded, line)
+    plan = plan_pairs(rounded[:tokens], choices, experts, out)
     if use_gemv:
-        launch(".integer_gemv:gemv", parts, plan, experts, rounded, line, weight, scale, k, *epilogue)
+        inputs = rounded, line, x, x.stride(0), tokens if each_rounds else 0
+        launch(".integer_gemv:gemv", parts, plan, experts, *inputs, weight, scale, k, *epilogue)
     else:
         launch(".batched:multiply", parts, plan, experts, rounded, weight, scale, k, *epilogue)
 
@@ -115,7 +124,15 @@ def _row_parts(x: Tensor) -> int:
 def plan_pairs(x: Tensor, choices: Tensor | None, experts: int, out: Tensor) -> Tensor:
     """The plan that `matmul.py` describes. The rows of `out` with no valid expert become zero."""
     pairs, n = out.shape
+    if choices is None:
+        return _dense_plan(pairs, x.stride(0))
     plan = x.new_empty(2 * (experts + 1 + pairs), dtype=torch.int64)
-    routes = (plan, False) if choices is None else (choices, True)
-    launch(".matmul:group", 1, plan, *routes, pairs, experts, pairs // len(x), x.stride(0), out, n)
+    launch(".matmul:group", 1, plan, choices, pairs, experts, pairs // len(x), x.stride(0), out, n)
     return plan
+
+
+@lru_cache(maxsize=64)
+def _dense_plan(tokens: int, x_stride: int) -> Tensor:
+    """Made by NumPy, since a recording would repeat torch's ops at each step."""
+    order = np.arange(tokens, dtype=np.int64)
+    return torch.from_numpy(np.concatenate([[0, tokens, 0, -(-tokens // PANEL)], order, order * x_stride]))

@@ -2,7 +2,7 @@
 
 from .functions import exp, softplus
 from .simd import LOG2_E, Pointer, Vector, exp2, fetch, kernel, load, offset, scratch, share, splat, store
-from .small_matrices import copy_rows, fill_zeros
+from .small_matrices import copy_rows, fetch_rows, fill_zeros
 from .target import LANES, SCAN_CHUNK
 
 _CHANNELS = 128  # scanned together, so that their decays and states stay in the first-level cache
@@ -43,6 +43,9 @@ def scan(
     for number in range((end - first + block - 1) // block):
         start = first + number * block
         width = min(block, end - start)
+        fetch_rows(offset(a_log, start), channels, states, width)
+        fetch_rows(offset(skip, start), 0, 1, width)
+        fetch_rows(offset(dt_bias, start), 0, 1, width)
         for n in range(states):
             for d in range(0, width, LANES):
                 fetch(state, n * channels + start + d)
@@ -74,7 +77,7 @@ def scan(
                     drive, y = step * x, load(skip, at, left) * x
                     rate = offset(rates, d * states)
                     if in_place:
-                        for n in range(states):  # the next row's state, whose runs the processor cannot predict
+                        for n in range(states if row + 1 < rows else 0):  # prefetch the next row's state
                             fetch(row_state, (states + n) * channels + d)
                         y += _advance(offset(row_state, d), channels, left, rate, step, drive, b_t, c_t, states)
                     else:

@@ -13,10 +13,12 @@ from .simd import (
     Pointer,
     broadcast,
     call,
+    fetch,
     kernel,
     load,
     multiply_add,
     offset,
+    per_line,
     primitive,
     read,
     splat,
@@ -142,6 +144,14 @@ def copy_rows(out: Pointer, out_stride: int, x: Pointer, x_stride: int, rows: in
     for row in range(rows):
         for i in range(0, columns, LANES):
             store(out, row * out_stride + i, load(x, row * x_stride + i, columns - i), columns - i)
+
+
+@kernel
+def fetch_rows(x: Pointer, x_stride: int, rows: int, columns: int) -> None:
+    """Prefetch them all at once. The processor cannot predict short rows, and would wait for each in turn."""
+    for i in range(0, columns, per_line(x)):
+        for row in range(rows):
+            fetch(x, row * x_stride + i)
 
 
 @kernel

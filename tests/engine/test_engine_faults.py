@@ -127,9 +127,13 @@ def test_ctrl_c_while_the_compiler_runs_is_forgotten(recurrent, monkeypatch, tmp
 @needs_compiler
 @pytest.mark.xdist_group("recurrent")
 def test_ctrl_c_while_a_step_is_recorded_or_replayed_harms_nothing(recurrent, monkeypatch):
-    for limit in ("_REPEAT_SECONDS", "_STREAMED_REPEAT_SECONDS"):
-        monkeypatch.setattr(core, limit, math.inf)  # or the clock would decide how many moments a run has
-    interrupt_throughout(lambda: bl.Engine(recurrent, 2, 20, "inductor"), "generate", ["generate", "stream"], 40)
+    def new_engine():
+        engine = bl.Engine(recurrent, 2, 20, "inductor")
+        engine.stream_interval = math.inf
+        return engine
+
+    monkeypatch.setattr(core, "_REPEAT_SECONDS", math.inf)  # or the clock would decide how many moments a run has
+    interrupt_throughout(new_engine, "generate", ["generate", "stream"], 40)
 
 
 @pytest.mark.parametrize(
