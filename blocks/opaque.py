@@ -19,14 +19,18 @@ class OpFamily:
         self.namespace, self.devices, self.library = namespace, devices, torch.library.Library(namespace, "DEF")
 
     def __call__(self, schema: str, result: Op) -> Callable[[Callable[..., None]], Op]:
-        """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`: a tensor, or a list."""
+        """Register `run(out, *arguments)` as an op whose output is `out = result(*arguments)`.
+
+        That is a tensor or a list of them, or None for an op that only changes its arguments.
+        """
 
         def decorate(run: Callable[..., None]) -> Any:
             def op(*arguments: Any) -> Any:
                 out = result(*arguments)
-                first = out[0] if isinstance(out, list) else out
+                first = arguments[0] if out is None else out[0] if isinstance(out, list) else out
                 if first.numel():
-                    with_huge_pages(first)
+                    if out is not None:
+                        with_huge_pages(first)
                     with torch.cuda.device_of(first):  # Triton launches on the current device
                         run(out, *arguments)
                     leave_if_deferred()

@@ -27,7 +27,7 @@ from blockloom.common.progress import Progress
 from blockloom.graphs.model import Model
 
 from .failures import failure_message
-from .gpu_fusion import DECODE_OPTIONS, fuse_residuals
+from .fusion import GPU_DECODE_OPTIONS, fuse_residuals
 from .guards import Locals
 from .inductor_cache import with_cache
 from .payback import Payback
@@ -44,7 +44,7 @@ Varying = Iterable[tuple[Tensor, Iterable[int]]]
 """The arguments of a call whose sizes vary, each with the axes that do."""
 
 _OPTIONS = {"size_asserts": False, "alignment_asserts": False}  # Dynamo's guards have checked the same already
-_ONE_TOKEN = {"cpp.threads": 1}  # too little work between the products to share out
+_ONE_TOKEN = {"cpp.threads": 1}  # a replay cannot share Inductor's code out
 _MANY_TOKENS = {"cpp.dynamic_threads": True}  # or the first prompt's length would decide whether to use threads
 
 
@@ -213,9 +213,9 @@ class _Graph:
 
     def _inductor(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
         options = self.options
-        if any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
-            fuse_residuals(graph)
-            options = options | DECODE_OPTIONS if self.one_token else options
+        fuse_residuals(graph)
+        if self.one_token and any(isinstance(x, Tensor) and x.is_cuda for x in inputs):
+            options = options | GPU_DECODE_OPTIONS
         try:
             with expose_kernels():
                 compiled = with_cache(lambda: torch_internals.inductor_compile(graph, inputs, options))

@@ -1,14 +1,13 @@
 """The torch op that launches the attention kernels, and the arguments that training's kernels share with them."""
 
 import math
-import struct
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .ops import GRAIN, kernel_op
-from .runtime import Argument, launch, parts_for
+from .runtime import Argument, float_bits, launch, parts_for
 from .target import LANES, PANEL
 
 INPUTS = (
@@ -44,11 +43,6 @@ def kernel_arguments(
     cap = float_bits(min(score_cap, _LARGEST_CAP) / math.log(2))
     inputs = q, q.stride(0), keys, values, kv_end, counts, *start, sinks, *sink, cap
     return Arguments(inputs, (rows, tokens // rows, groups, heads // groups, entries, size))
-
-
-def float_bits(value: float) -> int:
-    """Kernels take only integers and pointers, so a float32 travels as its bits."""
-    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 @kernel_op(f"({INPUTS}) -> Tensor", lambda q, *_: q.new_empty(q.shape))

@@ -34,6 +34,7 @@ def group(
     parts: int,
     plan: Pointer,
     choices: Pointer,
+    routed: int,
     pairs: int,
     experts: int,
     repeat: int,
@@ -46,7 +47,7 @@ def group(
     for expert in range(experts + 1):
         panels[expert] = 0
     for pair in range(pairs):
-        expert = choices[pair]
+        expert = choices[pair] if routed else 0
         if 0 <= expert < experts:
             panels[expert] += 1
         else:
@@ -58,7 +59,7 @@ def group(
     order = offset(plan, 2 * experts + 2)
     inputs = offset(order, plan[experts] + panels[experts - 1])
     for pair in range(pairs):
-        expert = choices[pair]
+        expert = choices[pair] if routed else 0
         if 0 <= expert < experts:
             order[plan[expert + 1]], inputs[plan[expert + 1]] = pair, pair // repeat * x_stride
             plan[expert + 1] += 1

@@ -1,6 +1,6 @@
 """The torch op for products with weights, which chooses among the kernels when it runs."""
 
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from .target import (
 
 _PANELS_FROM = 2 * PANEL  # pairs for each expert; with fewer, copying the weights for the panels does not pay
 _EACH_ROUNDS_UP_TO = 2  # tokens; each thread rounds so few for itself sooner than it would get them from another
+_KEPT_PLANS_UP_TO = 64  # tokens
 _ROUNDS_FROM = 3  # tokens; with fewer, `gemv` is bound by memory even in float32
 
 
@@ -124,15 +125,16 @@ def _row_parts(x: Tensor) -> int:
 def plan_pairs(x: Tensor, choices: Tensor | None, experts: int, out: Tensor) -> Tensor:
     """The plan that `matmul.py` describes. The rows of `out` with no valid expert become zero."""
     pairs, n = out.shape
-    if choices is None:
+    if choices is None and pairs <= _KEPT_PLANS_UP_TO:
         return _dense_plan(pairs, x.stride(0))
     plan = x.new_empty(2 * (experts + 1 + pairs), dtype=torch.int64)
-    launch(".matmul:group", 1, plan, choices, pairs, experts, pairs // len(x), x.stride(0), out, n)
+    routes = (plan, False) if choices is None else (choices, True)
+    launch(".matmul:group", 1, plan, *routes, pairs, experts, pairs // len(x), x.stride(0), out, n)
     return plan
 
 
-@lru_cache(maxsize=64)
+@cache
 def _dense_plan(tokens: int, x_stride: int) -> Tensor:
-    """Made by NumPy, since a recording would repeat torch's ops at each step."""
+    """Made once, which spares each step a launch on one thread. Recordings rely on its being kept."""
     order = np.arange(tokens, dtype=np.int64)
     return torch.from_numpy(np.concatenate([[0, tokens, 0, -(-tokens // PANEL)], order, order * x_stride]))

@@ -7,6 +7,7 @@ typed pointers, and it is compiled once for each combination of their dtypes.
 import contextlib
 import ctypes
 import os
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -68,6 +69,11 @@ def pack(parts: int, arguments: Sequence[Argument]) -> "ctypes.Array[ctypes.c_in
     """The block of words that an entry point reads."""
     words = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
     return (ctypes.c_int64 * (len(words) + 1))(parts, *words)
+
+
+def float_bits(value: float) -> int:
+    """Kernels take only integers and pointers, so a float32 travels as its bits."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def parts_for(work: int, grain: int) -> int:

@@ -1,7 +1,7 @@
 """The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
 
 from .functions import exp, softplus
-from .simd import LOG2_E, Pointer, Vector, exp2, fetch, kernel, load, offset, scratch, share, splat, store
+from .simd import LOG2_E, Pointer, exp2, fetch, kernel, load, offset, scratch, share, store
 from .small_matrices import copy_rows, fetch_rows, fill_zeros
 from .target import LANES, SCAN_CHUNK
 
@@ -37,8 +37,10 @@ def scan(
 ) -> None:
     """If `chunks` is not zero, `starts` [chunks, rows, states, channels] gets the state before each chunk."""
     # A single token reuses nothing, so it gains more from reading memory in long runs than from staying in the cache.
-    block = 4 * _CHANNELS if length == 1 and states <= 64 else _CHANNELS
-    rates, hidden = scratch(block * states), scratch(block * states)  # both [vector, state, lane]
+    in_place = length == 1
+    block = 4 * _CHANNELS if in_place and states <= 64 else _CHANNELS
+    rates, hidden = scratch(states * block), scratch(states * block)
+    steps, drives, y = scratch(block), scratch(block), scratch(block)
     first, end = share(channels, LANES, part, parts)
     for number in range((end - first + block - 1) // block):
         start = first + number * block
@@ -49,7 +51,7 @@ def scan(
         for n in range(states):
             for d in range(0, width, LANES):
                 fetch(state, n * channels + start + d)
-                store(rates, d * states + n * LANES, exp(load(a_log, n * channels + start + d, width - d)) * -LOG2_E)
+                store(rates, n * block + d, exp(load(a_log, n * channels + start + d, width - d)) * -LOG2_E)
         for row in range(rows):
             real = max(0, min(counts[row], length))
             for token in range(row * length + real, (row + 1) * length):
@@ -57,59 +59,39 @@ def scan(
             if real == 0:
                 continue
             row_state = offset(state, row * states * channels + start)
-            in_place = length == 1  # a copy in the cache pays only for several tokens
-            for n in range(0 if in_place else states):
-                for d in range(0, width, LANES):
-                    store(hidden, d * states + n * LANES, load(row_state, n * channels + d, width - d))
+            h, stride = (row_state, channels) if in_place else (hidden, block)
+            ahead = states * channels if in_place and row + 1 < rows else 0  # to the next row's state
+            if not in_place:
+                copy_rows(hidden, block, row_state, channels, states, width)
             for t in range(real):
                 token = row * length + t
-                b_t, c_t = offset(b, token * b_stride), offset(c, token * c_stride)
                 if chunks and t % SCAN_CHUNK == 0:
                     checkpoint = offset(starts, (t // SCAN_CHUNK * rows + row) * states * channels + start)
-                    if in_place:
-                        copy_rows(checkpoint, channels, row_state, channels, states, width)
-                    else:
-                        _store_state(hidden, checkpoint, states, channels, width)
+                    copy_rows(checkpoint, channels, h, stride, states, width)
                 for d in range(0, width, LANES):
                     at, left = start + d, width - d
-                    x, g = load(u, token * u_stride + at, left), load(gate, token * gate_stride + at, left)
+                    x = load(u, token * u_stride + at, left)
                     step = softplus(load(dt, token * dt_stride + at, left) + load(dt_bias, at, left))
-                    drive, y = step * x, load(skip, at, left) * x
-                    rate = offset(rates, d * states)
-                    if in_place:
-                        for n in range(states if row + 1 < rows else 0):  # prefetch the next row's state
-                            fetch(row_state, (states + n) * channels + d)
-                        y += _advance(offset(row_state, d), channels, left, rate, step, drive, b_t, c_t, states)
-                    else:
-                        y += _advance(offset(hidden, d * states), LANES, LANES, rate, step, drive, b_t, c_t, states)
-                    store(out, token * channels + at, y * (g / (1 + exp(0 - g))), left)
+                    store(steps, d, step)
+                    store(drives, d, step * x)
+                    store(y, d, load(skip, at, left) * x)
+                for n in range(states):
+                    b_n, c_n = b[token * b_stride + n], c[token * c_stride + n]
+                    _advance(offset(h, n * stride), ahead, offset(rates, n * block), steps, drives, b_n, c_n, y, width)
+                for d in range(0, width, LANES):
+                    g = load(gate, token * gate_stride + start + d, width - d)
+                    store(out, token * channels + start + d, load(y, d) * (g / (1 + exp(0 - g))), width - d)
             if not in_place:
-                _store_state(hidden, row_state, states, channels, width)
+                copy_rows(row_state, channels, hidden, block, states, width)
 
 
 @kernel
 def _advance(
-    h: Pointer,
-    stride: int,
-    lanes: int,
-    rates: Pointer,
-    step: Vector,
-    drive: Vector,
-    b: Pointer,
-    c: Pointer,
-    states: int,
-) -> Vector:
-    """Move the states of a vector of channels on by one token, and read them out. They lie `stride` apart."""
-    y = splat(0)
-    for n in range(states):
-        updated = exp2(step * load(rates, n * LANES)) * load(h, n * stride, lanes) + drive * b[n]
-        store(h, n * stride, updated, lanes)
-        y += updated * c[n]
-    return y
-
-
-@kernel
-def _store_state(hidden: Pointer, state: Pointer, states: int, channels: int, width: int) -> None:
-    for n in range(states):
-        for d in range(0, width, LANES):
-            store(state, n * channels + d, load(hidden, d * states + n * LANES), width - d)
+    h: Pointer, ahead: int, rates: Pointer, steps: Pointer, drives: Pointer, b: float, c: float, y: Pointer, width: int
+) -> None:
+    """Move one state of `width` channels on by a token, and add what it gives to y. It prefetches `ahead` of h."""
+    for d in range(0, width, LANES):
+        fetch(h, ahead + d)
+        updated = exp2(load(steps, d) * load(rates, d)) * load(h, d, width - d) + load(drives, d) * b
+        store(h, d, updated, width - d)
+        store(y, d, load(y, d) + updated * c)

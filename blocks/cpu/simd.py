@@ -188,17 +188,30 @@ def row_starts(builder: ir.IRBuilder, matrix: ir.Value, stride: ir.Value, rows: 
 
 
 def write(builder: Any, pointer: Any, index: Any, value: Any, count: Any = None) -> None:
-    """Store a vector's bits to 32-bit elements; with `count`, only that many lanes."""
-    address = _lanes_at(builder, pointer, index, F32)
+    """Store a vector's bits to elements as wide as its lanes; with `count`, only that many lanes."""
+    address = _lanes_at(builder, pointer, index, value.type.element)
 
     def whole() -> None:
         builder.store(value, address, align=1)
 
     def masked() -> None:
-        mask = _first_lanes(builder, count)
-        call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, I32(1), mask)
+        name = f"llvm.masked.store.v{LANES}{value.type.element.intrinsic_name}.p0"
+        call(builder, name, ir.VoidType(), value, address, I32(1), _first_lanes(builder, count))
 
     _whole_or_masked(builder, count, whole, masked)
+
+
+def _narrowed(builder: ir.IRBuilder, value: ir.Value, element: types.Type) -> ir.Value:
+    """The bits of these floats as `element`s. It rounds to the nearest, and ties to even, as torch does."""
+    shorts = ir.VectorType(I16, LANES)
+    if element == FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), LANES)), shorts)
+    if element != BFLOAT16:
+        return value
+    bits = builder.bitcast(value, WORDS)
+    is_odd = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(is_odd, WORDS(0x7FFF))), WORDS(16))
+    return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), WORDS(0x7FC0), rounded), shorts)
 
 
 # Primitives: what kernels call.
@@ -273,8 +286,8 @@ def load(builder: Any, pointer: Any, index: Any, count: Any = None) -> Any:
 
 @primitive(types.none, None, INT, vector, INT)
 def store(builder: Any, pointer: Any, index: Any, value: Any, count: Any = None) -> None:
-    """`store(pointer, index, value[, count])`: see `write`."""
-    write(builder, pointer, index, value, count)
+    """`store(pointer, index, value[, count])`: see `write`. A pointer to 16-bit floats gets them rounded."""
+    write(builder, pointer, index, _narrowed(builder, value, pointer.kind.dtype), count)
 
 
 @primitive(types.none, None, INT)

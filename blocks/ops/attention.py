@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cpu import attention_op as cpu
+from ..cpu import row_wise_ops
 from ..cpu.deferral import deferrable
 from ..cpu.ops import MAX_SCRATCH_SIZE
 from ..cpu.training import attention_ops as cpu_training
@@ -21,13 +22,27 @@ from ..opaque import as_rows
 from .attention_portable import portable_attention
 from .attention_reference import PLAIN_SOFTMAX, Softmax, Visible, apply_weights, attention_weights, real_tokens
 from .differentiable import differentiable
-from .dispatch import fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, wants_reference
+from .dispatch import decodes_batch_on_cpu, fits_cpu_kernels, fits_gpu_kernels, trains_on_cpu, wants_reference
 
 
 def store_entries(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Tensor, counts: Tensor) -> None:
     """Write the real tokens of k and v, [B, T, G, d], to their `slots` [B, T]."""
-    store_tokens(keys, k, slots, counts)
-    store_tokens(values, v, slots, counts)
+    if decodes_batch_on_cpu(k, keys, values) and _fits_store_kernel(keys, values, k, v, slots, counts):
+        operands = as_rows(k, inner=2), as_rows(v, inner=2), slots.contiguous(), counts.contiguous()
+        row_wise_ops.store_entries(keys, values, *operands)
+    else:
+        store_tokens(keys, k, slots, counts)
+        store_tokens(values, v, slots, counts)
+
+
+def _fits_store_kernel(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, slots: Tensor, counts: Tensor) -> bool:
+    rows, groups, _, size = keys.shape
+    return (
+        (k.shape, v.shape, values.shape) == ((rows, 1, groups, size), k.shape, keys.shape)
+        and (slots.shape, counts.shape) == ((rows, 1), (rows,))
+        and (v.dtype, slots.dtype, counts.dtype) == (k.dtype, torch.int64, torch.int64)
+        and all(cache.is_floating_point() and cache.is_contiguous() for cache in (keys, values))
+    )
 
 
 def store_tokens(cache: Tensor, new: Tensor, slots: Tensor, counts: Tensor) -> None:

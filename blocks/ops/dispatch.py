@@ -94,6 +94,15 @@ def fuses_on_cpu(*tensors: Tensor) -> bool:
     return all(type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel() for tensor in tensors)
 
 
+def decodes_batch_on_cpu(x: Tensor, *others: Tensor) -> bool:
+    """Whether x [B, 1, ...] is in a compiled step for several rows, and the CPU kernels may run.
+
+    Inductor's code runs on one thread when such a step is replayed, and our kernels on all of them.
+    """
+    is_batch = torch.compiler.is_compiling() and x.ndim > 2 and x.shape[1] == 1 and x.shape[0] > 1
+    return is_batch and fits_cpu_kernels(x, *others)
+
+
 def fits_gpu_kernels(x: Tensor, *others: Tensor) -> bool:
     """Whether the Triton kernels for inference may run: they take activations `x` of up to 32 bits."""
     return _suits_gpu(x, *others) and _is_plain_inference(x, *others)

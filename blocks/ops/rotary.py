@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..cpu.training import attention_ops as cpu
+from ..cpu import row_wise_ops as cpu
 from ..opaque import as_rows
 from .differentiable import differentiable
-from .dispatch import fuses_on_cpu
+from .dispatch import decodes_batch_on_cpu, fuses_on_cpu
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -16,8 +16,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     """
     pairs = cos.shape[-1]
     fits = x.ndim > 2 and cos.shape == sin.shape == (*x.shape[:-2], 1, pairs) and 2 * pairs <= x.shape[-1]
-    if fits and not interleaved and fuses_on_cpu(x, cos, sin) and not (cos.requires_grad or sin.requires_grad):
-        return _kernels(as_rows(x, inner=2), *(t.contiguous().view(-1, 1, pairs) for t in (cos, sin)))[0].view(x.shape)
+    trains = fuses_on_cpu(x, cos, sin) and not (cos.requires_grad or sin.requires_grad)
+    if fits and not interleaved and (trains or decodes_batch_on_cpu(x, cos, sin)):
+        operands = as_rows(x, inner=2), *(t.contiguous().view(-1, 1, pairs) for t in (cos, sin))
+        return (_kernels if trains else _forward)(*operands)[0].view(x.shape)
     if interleaved:
         first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2)).unbind(-1)
     else:

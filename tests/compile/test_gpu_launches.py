@@ -8,7 +8,7 @@ from tiny import stack
 import blockloom as bl
 from blockloom.blocks.gpu.matmul_ops import matmul, product
 from blockloom.blocks.gpu.runtime import HAS_TRITON
-from blockloom.compile.gpu_fusion import fuse_residuals
+from blockloom.compile.fusion import fuse_residuals
 from blockloom.specs import BLOCK_SPECS
 
 counts_launches = pytest.mark.skipif(

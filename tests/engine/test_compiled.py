@@ -1,6 +1,7 @@
 """The compiled engine: it equals the eager one, compiles a bounded number of graphs, and replays its steps."""
 
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -78,6 +79,20 @@ class TestOneMixture:
         engine = bl.Engine(model, 2, 80, "inductor")
         engine.generate(tokens(2, 5), 4)
         assert len(runner_of(engine).steps["decode", 2, True].captured.steps) == 1
+
+    @pytest.mark.skipif(not SUPPORTED, reason="only replayed steps run ahead")
+    def test_a_stream_runs_ahead_for_its_interval(self, model):
+        engine, prompt = bl.Engine(model, 2, 80, "inductor"), tokens(2, 5)
+        expected = engine.generate(prompt, 12)[:, 5:]
+        for interval, computed in [(0, 2), (math.inf, 9)]:
+            engine.stream_interval = interval
+            stream = engine.stream(prompt, 12)
+            steps = [next(stream), next(stream)]
+            assert len(engine._core.sequences[-1].new_tokens) == computed
+            assert torch.equal(torch.stack([*steps, *stream], dim=1), expected)
+        for interval in (-1, math.nan, "1", None):
+            with pytest.raises(bl.InputError, match="stream_interval must be a number of seconds"):
+                engine.stream_interval = interval
 
     def test_the_callers_modes_compile_nothing_and_stay_as_they_were(self, model):
         engine, environment = bl.Engine(model, 2, 80, "inductor"), dict(os.environ)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..attention_op import INPUTS, kernel_arguments
-from ..ops import GRAIN, kernel_op
-from ..runtime import launch, parts_for
+from ..ops import kernel_op
+from ..runtime import launch
 from ..target import LANES, PANEL, ROWS
 
 
@@ -32,9 +32,3 @@ def attention_backward(results: list[Tensor], d_out: Tensor, *arguments: Any) ->
     partial = out.new_empty(heads + parts - 1, 2, entries + ROWS, -(-size // LANES) * LANES)
     launch(".training.attention:backward", parts, *inputs, out, stats, d_out, d_q, partial, *sizes)
     launch(".training.attention:sum_partials", parts, partial, d_keys, d_values, heads, panels, entries, size)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    out, parts = x.new_empty(x.shape), parts_for(x.numel(), GRAIN)
-    launch(".training.rotary:rotate", parts, x, x.stride(0), cos, sin, direction, out, *x.shape, cos.shape[-1])
-    return out

@@ -1,25 +1,14 @@
-"""Norms, gates and the loss, each forward and backward in one pass. Threads split the tokens.
+"""Gates and the loss, forward and backward, and the norm's gradient, each in one pass. Threads split the tokens.
 
 Each thread adds its share of a parameter's gradient to its own row of `sums`, which starts as zeros.
 """
 
 import math
 
-from ..functions import exp, silu
+from ..functions import exp, from_bits, silu
+from ..row_wise import inverse_rms
 from ..simd import Pointer, if_less, kernel, lane_numbers, largest, load, offset, share, splat, store, total
 from ..target import LANES
-
-
-@kernel
-def norm(
-    part: int, parts: int, x: Pointer, stride: int, weight: Pointer, eps: Pointer, out: Pointer, rows: int, width: int
-) -> None:
-    first, end = share(rows, 1, part, parts)
-    for row in range(first, end):
-        values = offset(x, row * stride)
-        scale = _inverse_rms(values, width, eps[0])
-        for d in range(0, width, LANES):
-            store(out, row * width + d, load(values, d, width - d) * scale * load(weight, d, width - d), width - d)
 
 
 @kernel
@@ -29,7 +18,7 @@ def norm_backward(
     x: Pointer,
     stride: int,
     weight: Pointer,
-    eps: Pointer,
+    eps_bits: int,
     d_out: Pointer,
     d_x: Pointer,
     sums: Pointer,
@@ -39,7 +28,7 @@ def norm_backward(
     (first, end), own = share(rows, 1, part, parts), offset(sums, part * width)
     for row in range(first, end):
         values, d_row, along = offset(x, row * stride), offset(d_out, row * width), splat(0)
-        scale = _inverse_rms(values, width, eps[0])
+        scale = inverse_rms(values, width, from_bits(eps_bits))
         for d in range(0, width, LANES):
             d_weight = load(d_row, d, width - d) * load(values, d, width - d) * scale
             store(own, d, load(own, d, width - d) + d_weight, width - d)
@@ -48,15 +37,6 @@ def norm_backward(
         for d in range(0, width, LANES):
             scaled = load(d_row, d, width - d) * load(weight, d, width - d)
             store(d_x, row * width + d, (scaled - load(values, d, width - d) * radial) * scale, width - d)
-
-
-@kernel
-def _inverse_rms(values: Pointer, width: int, eps: float) -> float:
-    squares = splat(0)
-    for d in range(0, width, LANES):
-        value = load(values, d, width - d)
-        squares += value * value
-    return 1 / math.sqrt(total(squares) / width + eps)
 
 
 @kernel

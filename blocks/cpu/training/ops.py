@@ -11,7 +11,7 @@ from ... import scan_ops
 from ...memory import with_huge_pages
 from ..matmul_op import plan_pairs
 from ..ops import GRAIN, as_rows, kernel_op, launch_scan, with_strides
-from ..runtime import launch, parts_for
+from ..runtime import float_bits, launch, parts_for
 from ..target import SCAN_CHUNK
 
 
@@ -64,15 +64,9 @@ def _parts(x: Tensor) -> int:
     return parts_for(x.numel(), GRAIN)
 
 
-def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = x.new_empty(x.shape)
-    launch(".training.glue:norm", _parts(x), *with_strides(x), weight, x.new_full((), eps), out, *x.shape)
-    return out
-
-
 def norm_backward(d_out: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     d_x, sums = x.new_empty(x.shape), x.new_zeros(_parts(x), len(weight))
-    given = *with_strides(x), weight, x.new_full((), eps), d_out
+    given = *with_strides(x), weight, float_bits(eps), d_out
     launch(".training.glue:norm_backward", len(sums), *given, d_x, sums, *x.shape)
     return d_x, sums.sum(0)
 
