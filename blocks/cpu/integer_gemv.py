@@ -24,11 +24,9 @@ from .simd import (
     Pointer,
     broadcast,
     divide_up,
-    fetch,
     kernel,
     lane_sums,
     offset,
-    per_line,
     prefetch,
     primitive,
     read,
@@ -67,8 +65,9 @@ def gemv(
     outputs, halves, sums = epilogue.outputs, epilogue.halves, scratch((GEMV_PAIRS * GEMV_STREAMS + 1) * _SQUARE)
     (first, end), segments = share(outputs, LANES, part, parts), GEMV_STREAMS // halves
     segment = divide_up(end - first, segments * LANES) * LANES
-    depth, size = integers.group_sizes(w)
-    x, is_first = offset(x, part * unrounded * (depth // 4 + 2) * line), True
+    depth = integers.group_depth(w)
+    x = offset(x, part * unrounded * (depth // 4 + 2) * line)
+    integers.quantize(0, 1, floats, floats_stride, unrounded, k // depth, w, x, line)
     for expert in range(experts):
         start, stop, matrix = plan[expert], plan[expert + 1], expert * halves * outputs
         for output in range(first, first + segment if stop > start else first, LANES):
@@ -78,12 +77,6 @@ def gemv(
                 rows = a, a + outputs, b, b + outputs
             else:
                 rows = a, b, min(output + 2 * segment, end - LANES), min(output + 3 * segment, end - LANES)
-            if output == first:
-                for stream in range(GEMV_STREAMS):
-                    _fetch_start(w, group_scales, (matrix + rows[stream]) * (k // depth), size)
-            if is_first:  # meanwhile the first weights arrive
-                integers.quantize(0, 1, floats, floats_stride, unrounded, k // depth, w, x, line)
-                is_first = False
             for at in range(start, stop, GEMV_PAIRS):
                 pairs = min(GEMV_PAIRS, stop - at)
                 _multiply_runs(w, group_scales, k, matrix, rows, x, line, offset(inputs, at), pairs, sums)
@@ -95,15 +88,6 @@ def gemv(
                         totals = _row_totals(own)
                         second = _row_totals(offset(own, _SQUARE)) if halves == 2 else totals
                         finish(epilogue, these, order[at + pair], totals, second)
-
-
-@kernel
-def _fetch_start(w: Pointer, scales: Pointer, group: int, size: int) -> None:
-    """Prefetch the start of a stream. From then on, each read prefetches what follows."""
-    for ahead in range(0, GEMV_PREFETCH // size if integers.has_group_scales(w) else 0, per_line(scales)):
-        fetch(scales, group + ahead)
-    for ahead in range(0, GEMV_PREFETCH, per_line(w)):
-        fetch(w, group * size + ahead)
 
 
 @primitive(vector, None)

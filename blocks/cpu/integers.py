@@ -14,7 +14,6 @@ from functools import partial, reduce
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from .simd import (
     FLOATS,
@@ -55,9 +54,9 @@ def group_size(w: ir.Value) -> tuple[int, int]:
     return (INT4_GROUP, INT4_GROUP // 2) if is_int4(w) else (INT8_GROUP, INT8_GROUP)
 
 
-@primitive(types.UniTuple(INT, 2), None)
-def group_sizes(builder: ir.IRBuilder, w: ir.Value) -> ir.Value:
-    return cgutils.pack_array(builder, [I64(size) for size in group_size(w)])
+@primitive(INT, None)
+def group_depth(builder: ir.IRBuilder, w: ir.Value) -> ir.Value:
+    return I64(group_size(w)[0])
 
 
 @primitive(types.boolean, None)
@@ -114,7 +113,7 @@ def quantize(
     part: int, parts: int, x: Pointer, x_stride: int, rows: int, groups: int, w: Pointer, out: Pointer, line: int
 ) -> None:
     """Round the rows of x for weights like `w`: into lines that lie `line` words apart, or if that is zero, chunks."""
-    depth, chunks = group_sizes(w)[0], divide_up(groups, LANES)
+    depth, chunks = group_depth(w), divide_up(groups, LANES)
     (first, end), words = share(rows, 1, part, parts), depth // 4 + 2
     for row in range(first, end):
         own = offset(out, row * words * (line or chunks * LANES))
