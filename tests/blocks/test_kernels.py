@@ -203,7 +203,7 @@ def run_python(*arguments, **environment):
 @pytest.mark.slow
 @pytest.mark.skipif(target.LANES <= 8, reason="the other tests already run the narrow kernels")
 def test_the_kernels_for_avx2():
-    training = __file__.replace("test_kernels", "test_training_kernels")
-    selection = [training, "-k", "(dtype1 or dtype2 or (test_attention and float32) or rotary) and not avx2"]
+    others = [__file__.replace("test_kernels", name) for name in ("test_training_kernels", "test_row_wise")]
+    selection = [*others, "-k", "(dtype1 or dtype2 or (test_attention and float32) or rotary) and not avx2"]
     features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, *selection, **features)

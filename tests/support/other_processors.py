@@ -7,6 +7,7 @@
 import importlib.util
 import os
 import sys
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -56,9 +57,7 @@ def compile_only(processor):
     if processor != "arm":  # Numba itself generates code too, so it needs the instructions
         os.environ.update(NUMBA_CPU_NAME=target.CPU_NAME, NUMBA_CPU_FEATURES=target.FEATURES)
 
-    import torch
-
-    from blockloom.blocks.cpu import batched, codegen, integer_gemv, integers
+    from blockloom.blocks.cpu import codegen, kernel_cache
 
     def for_machine(text, parse=llvm.parse_assembly):
         module = parse(text)
@@ -66,15 +65,29 @@ def compile_only(processor):
             module.triple, module.data_layout = triple, str(machine.target_data)
         return module
 
-    floats, index, chunks = torch.float32, torch.int64, torch.int32
-    for weights, scales in (torch.int8, floats), (torch.uint8, torch.float16):
-        epilogue = [floats, int, int, floats, int, floats, int, int, floats, int]
-        with mock.patch.multiple(
-            codegen, target_machine=lambda: machine, llvm=mock.Mock(wraps=llvm, parse_assembly=for_machine)
-        ):
-            assert codegen.compile_kernel(integers.quantize, [floats, int, int, int, weights, chunks, int])
-            assert codegen.compile_kernel(integer_gemv.gemv, [index, int, chunks, int, weights, scales, int, *epilogue])
-            assert codegen.compile_kernel(batched.multiply, [index, int, chunks, weights, scales, int, *epilogue])
+    patched_llvm = mock.Mock(wraps=llvm, parse_assembly=for_machine)
+    with mock.patch.multiple(codegen, target_machine=lambda: machine, llvm=patched_llvm):
+        for kernel, types in launched_kernels():
+            assert kernel_cache.object_code(kernel, types)
+
+
+def launched_kernels():
+    """Those of the integer products and of the cache's 16-bit writes, with the types of their arguments. None runs."""
+    import torch
+
+    from blockloom.blocks.cpu import matmul_op, row_wise_ops, runtime
+    from blockloom.blocks.weight_formats import INT4, INT8
+
+    values, entries, zero = torch.randn(32, 512), torch.randn(1, 1, 8), torch.tensor([0])
+    with mock.patch.object(runtime, "skips_launch", return_value=True) as skipped:
+        for format, tokens in product((INT8, INT4), (1, 16)):
+            scale = format.scales(values, lambda own: own)
+            matmul_op.matmul(values[:tokens], format.quantize(values, scale), None, True, scale)
+        for dtype in torch.bfloat16, torch.float16:
+            row_wise_ops.store_entries(*torch.zeros(2, 1, 1, 1, 8, dtype=dtype), entries, entries, zero, zero)
+    signatures = {call.args[0] for call in skipped.call_args_list}
+    assert len(signatures) == 8
+    return signatures
 
 
 if __name__ == "__main__":
