@@ -7,6 +7,7 @@ the decays between each pair of tokens.
 
 from .functions import exp
 from .linear_attention import real_tokens, step
+from .linear_attention_op import SPAN
 from .simd import Pointer, if_less, kernel, load, offset, scratch, splat, store
 from .small_matrices import copy_rows, dot, fill_zeros
 from .target import LANES
@@ -34,6 +35,8 @@ def attend(
     counts: Pointer,
     delta: int,
     out: Pointer,
+    checkpoints: Pointer,
+    spans: int,
     rows: int,
     length: int,
     groups: int,
@@ -54,13 +57,15 @@ def attend(
 
         for start in range(0, real, _RUN):
             token, count, column = row * length + start, min(_RUN, real - start), head // (heads // groups) * depth
+            if spans and start % SPAN == 0:
+                checkpoint = offset(checkpoints, (start // SPAN * rows * heads + item) * depth * width)
+                copy_rows(checkpoint, 0, h, 0, 1, depth * width)
             copy_rows(queries, depth, offset(q, token * q_stride + column), q_stride, count, depth)
             copy_rows(keys, depth, offset(k, token * k_stride + column), k_stride, count, depth)
+            own_decays = offset(log_decay, token * decay_stride + head * depth)
+            load_decays(decays, depth, own_decays, decay_stride, count, depth)
             for t in range(count):
                 overlaps[t] = dot(offset(queries, t * depth), offset(keys, t * depth), depth)
-                for i in range(0, depth, LANES):
-                    decay = exp(load(log_decay, (token + t) * decay_stride + head * depth + i, depth - i))
-                    store(decays, t * depth + i, if_less(decay, _TINY, 0, decay), depth - i)
             values, y = offset(v, token * v_stride + head * width), offset(out, token * out_stride + head * width)
             rates = offset(rate, token * rate_stride + head)
             if count == 1:
@@ -94,3 +99,11 @@ def attend(
                 for n in range(depth):
                     store(h, n * width + i, load(strip, n * _STRIP) + write_a * writer[n], left)
                     store(h, n * width + i + LANES, load(strip, n * _STRIP + LANES) + write_b * writer[n], left - LANES)
+
+
+@kernel
+def load_decays(out: Pointer, out_stride: int, log_decay: Pointer, stride: int, tokens: int, depth: int) -> None:
+    for t in range(tokens):
+        for i in range(0, depth, LANES):
+            decay = exp(load(log_decay, t * stride + i, depth - i))
+            store(out, t * out_stride + i, if_less(decay, _TINY, 0, decay), depth - i)

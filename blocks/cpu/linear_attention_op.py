@@ -9,9 +9,11 @@ from torch import Tensor
 from ..opaque import as_rows
 from .ops import kernel_op, with_strides
 from .runtime import launch, parts_for
+from .target import LANES
 
 CHUNK = 16  # tokens; the work among them grows with its square, and that of storing the state with its inverse
 SPAN = 4 * CHUNK  # tokens; training keeps a checkpoint of the state before each span, and computes the others again
+KEPT_COLUMNS = 8  # with a decay for each channel, those of the state that the backward pass keeps for a whole span
 
 _GRAIN = 2**14  # entries of the state, times tokens; less than this is not worth a second thread
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor rate"
@@ -52,11 +54,9 @@ def _launch_forward(
     (tokens, groups, _), (rows, heads, depth, width) = inputs[0].shape, state.shape
     parts = min(rows * heads, parts_for(y.numel() * depth, _GRAIN))
     sizes = rows, tokens // rows, groups, heads, depth, width
-    if inputs[3].ndim == 3:  # a decay for each channel, which has no backward kernel and so no checkpoints
-        launch(".channel_decay:attend", parts, *with_strides(*inputs), state, counts, delta, y, *sizes)
-        return
+    kernel = ".channel_decay:attend" if inputs[3].ndim == 3 else ".linear_attention:attend"
     saved = (y, 0) if checkpoints is None else (checkpoints, len(checkpoints))  # without spans, the pointer is unused
-    launch(".linear_attention:attend", parts, *with_strides(*inputs), state, counts, delta, y, *saved, *sizes)
+    launch(kernel, parts, *with_strides(*inputs), state, counts, delta, y, *saved, *sizes)
 
 
 def _gradients(*arguments: Any) -> list[Tensor]:
@@ -71,12 +71,16 @@ def linear_attention_backward(out: list[Tensor], *arguments: Any) -> None:
     d_q, d_k, *others = out
     (rows, length, groups, depth), (heads, width) = d_q.shape, d_out.shape[2:]
     parts = min(rows * heads, parts_for(d_out.numel() * depth, _GRAIN))
-    # If the groups cannot be dealt evenly to the threads, several threads share the heads of each group.
-    slices = min(heads // groups, parts // math.gcd(rows * groups, parts))
+    if inputs[3].ndim == 4:  # a decay for each channel
+        kernel, slices = ".training.channel_decay:backward", heads // groups
+        workspace = d_q.new_zeros(parts, (6 + KEPT_COLUMNS) * SPAN + 2 * width, -(-depth // LANES) * LANES)
+    else:
+        # If the groups cannot be dealt evenly to the threads, several threads share the heads of each group.
+        slices = min(heads // groups, parts // math.gcd(rows * groups, parts))
+        kernel, workspace = ".training.linear_attention:backward", d_q.new_empty(parts, SPAN // CHUNK, depth, width)
     partial_q, partial_k = (d_q, d_k) if slices == 1 else d_q.new_empty(2, slices, *d_q.shape)
-    workspace = d_q.new_empty(parts, SPAN // CHUNK, depth, width)
     launch(
-        ".training.linear_attention:backward",
+        kernel,
         parts,
         *with_strides(*token_rows(*inputs)),
         *(counts.contiguous(), checkpoints.contiguous(), d_out.contiguous(), delta),

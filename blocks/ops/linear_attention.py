@@ -41,7 +41,7 @@ def linear_attention(
     if shapes_agree and max(state.shape[2:]) <= MAX_SCRATCH_SIZE:
         if fits_cpu_kernels(state, *inputs, ignores_autocast=True) and state.is_contiguous():
             return cpu.linear_attention(*cpu.token_rows(*inputs), state, counts.contiguous(), delta).view(v.shape)
-        if log_decay.ndim == 3 and trains_on_cpu(state, *inputs):
+        if trains_on_cpu(state, *inputs):
             y, last, _ = _train_on_cpu(*inputs, state.clone(), counts, delta)
             state.copy_(last)
             return y

@@ -16,7 +16,7 @@ from blockloom.blocks import ops
 from blockloom.blocks.cpu import conv_op, linear_attention_op, runtime, target
 from blockloom.blocks.cpu.linear_attention_op import SPAN
 from blockloom.compile.regions import has_compiler
-from blockloom.specs.kinds import GatedDeltaSpec, Mamba2Spec, MambaSpec
+from blockloom.specs.kinds import GatedDeltaSpec, KDASpec, Mamba2Spec, MambaSpec
 from blockloom.testing import assert_close
 from blockloom.testing.strategies import WIDTH
 
@@ -24,8 +24,9 @@ pytestmark = pytest.mark.skipif(not target.SUPPORTED, reason="this processor run
 
 MAMBA2 = Mamba2Spec(num_heads=4, num_groups=2, state_size=5)
 GATED_DELTA = GatedDeltaSpec(num_heads=4, num_key_heads=2, head_dim=7)
+KDA = KDASpec(num_heads=3, head_dim=7)
 both_rules = pytest.mark.parametrize("delta", [False, True])
-both_blocks = pytest.mark.parametrize("spec", [MAMBA2, GATED_DELTA], ids=lambda spec: spec.kind)
+each_block = pytest.mark.parametrize("spec", [MAMBA2, GATED_DELTA, KDA], ids=lambda spec: spec.kind)
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +34,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def attention_operands(rows, length, groups=2, repeat=2, depth=5, width=3, fading=1.0, layout="dense"):
+def attention_operands(
+    rows, length, groups=2, repeat=2, depth=5, width=3, fading=1.0, layout="dense", by_channel=False
+):
     """q, k, v, log_decay, rate and the state."""
     heads = groups * repeat
     q, k = (noise(rows, length, groups, depth, layout=layout) for _ in range(2))
     k /= k.norm(dim=-1, keepdim=True)
-    log_decay = noise(rows, length, heads, layout=layout).abs_().mul_(-fading)
+    log_decay = noise(rows, length, heads, *[depth] * by_channel, layout=layout).abs_().mul_(-fading)
     rate = noise(rows, length, heads, layout=layout).sigmoid_()
     return [q, k, noise(rows, length, heads, width, layout=layout), log_decay, rate, noise(rows, heads, depth, width)]
 
@@ -61,6 +64,7 @@ def assert_trains_like_the_reference(op, operands, d_y, count):
 
 
 @both_rules
+@pytest.mark.parametrize("by_channel", [False, True])
 @settings(max_examples=15)
 @given(
     counts=st.lists(st.integers(0, SPAN + 20), min_size=1, max_size=3).filter(any),
@@ -72,8 +76,8 @@ def assert_trains_like_the_reference(op, operands, d_y, count):
 )
 @example(counts=[2 * SPAN + 1], heads=(1, 3), sizes=(32, 64), fading=0.02, layout="sliced", count=2)
 @example(counts=[SPAN, 0, 17], heads=(1, 2), sizes=(67, 19), fading=0.02, layout="dense", count=2)
-def test_linear_attention_gradients_equal_the_reference(delta, counts, heads, sizes, fading, layout, count):
-    operands = attention_operands(len(counts), max(counts), *heads, *sizes, fading, layout)
+def test_linear_attention_gradients_equal_the_reference(delta, by_channel, counts, heads, sizes, fading, layout, count):
+    operands = attention_operands(len(counts), max(counts), *heads, *sizes, fading, layout, by_channel)
     counts = torch.tensor(counts)
     real = torch.arange(counts.max()) < counts[:, None]
     d_y = torch.randn(operands[2].shape) * real[..., None, None]
@@ -143,7 +147,7 @@ def test_the_other_vector_width(tmp_path):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     environment = os.environ | avx2 | {"BLOCKLOOM_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert "5 passed" in done.stdout, done.stdout + done.stderr
+    assert "7 passed" in done.stdout, done.stdout + done.stderr
 
 
 def test_the_training_ops_keep_their_promises_to_the_compiler():
@@ -174,7 +178,7 @@ def ops_called(function):
     return result, {event.name for event in profile.events()}
 
 
-@both_blocks
+@each_block
 @pytest.mark.parametrize(
     "backend",
     [
@@ -208,7 +212,7 @@ def test_a_frozen_bfloat16_block_passes_gradients_through_the_kernels(spec):
         assert_close(actual, block_gradients(block.double(), x.double())[0], 2e-2)
 
 
-@both_blocks
+@each_block
 def test_second_derivatives(spec):
     def second(dtype):
         block = random_block(spec, dtype).requires_grad_()
