@@ -44,6 +44,7 @@ TESTS: dict[str, list[str]] = {  # pytest's arguments
 }
 PARTS = [*TESTS, *MEASUREMENTS]
 PACKAGES = ("torch", "triton", "transformers", "numpy", "torch-tensorrt")
+TITLE = "# Blockloom's GPU check"
 LOG_LINES = 60  # of a part that failed, in the report
 
 
@@ -123,7 +124,7 @@ def describe_machine() -> list[str]:
 
 def write_report(folder: Path, machine: list[str]) -> Path:
     """One page for every part. The paths of the checkout and of the user's home are left out."""
-    lines = ["# Blockloom's GPU check", "", *(f"- {line}" for line in machine), ""]
+    lines = [TITLE, "", *(f"- {line}" for line in machine), ""]
     lines += ["| Part | Status | Summary | Seconds | When, and at which commit |", "|---|---|---|---:|---|"]
     sections = []
     for part in PARTS:
@@ -145,6 +146,14 @@ def write_report(folder: Path, machine: list[str]) -> Path:
     return folder / "report.md"
 
 
+def is_free(folder: Path) -> bool:
+    """Whether the folder is new or empty, or holds an earlier report, so that no file of the user's is replaced."""
+    report = folder / "report.md"
+    if report.is_file():
+        return report.read_bytes().startswith(TITLE.encode())
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"all by default: {', '.join(PARTS)}")
@@ -157,7 +166,10 @@ def main() -> int:
     if not options.tiny and not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU; --tiny tries the script on a CPU")
     folder, machine, failed = options.out.resolve(), describe_machine(), False
+    if not is_free(folder):
+        parser.error(f"{options.out} holds other files; give --out a new or an empty folder")
     folder.mkdir(parents=True, exist_ok=True)
+    write_report(folder, machine)
 
     for part in options.parts or PARTS:
         print(f"{part}: ", end="", flush=True)

@@ -223,7 +223,9 @@ def main() -> None:
     else:
         targets, details = measure(Setup(options.tiny))
         is_missed = any(target.required and not target.met for target in targets)
-        status = "not run" if options.tiny else "MISSED" if is_missed else "passed"
+        status = "MISSED" if is_missed else "passed"
+        if options.tiny:
+            status, targets, details = "not run", [], {"summary": "the script works, with tiny stand-ins on a CPU"}
     options.result.write_text(json.dumps({"status": status, "notes": list(map(str, targets)), **details}, indent=2))
 
 

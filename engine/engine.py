@@ -187,7 +187,7 @@ class Engine:
         request = self.new_request(input_ids, max_new_tokens, options, None)
         if request.given_ids is not None:
             return self._stream_ids(request)
-        pieces = (row for row in self._stream_texts(request) if any(row))
+        pieces = (row for row in self.stream_texts(request) if any(row))
         return (row[0] for row in pieces) if prompting.is_one_text(input_ids) else pieces
 
     def complete(
@@ -215,7 +215,8 @@ class Engine:
             row = np.array([request.pad if token is None else token for token in tokens], dtype=np.int64)
             yield torch.from_numpy(row).to(device)
 
-    def _stream_texts(self, request: Request) -> Iterator[list[str]]:
+    def stream_texts(self, request: Request) -> Iterator[list[str]]:
+        """Run what `new_request` made. Each step gives a piece of each reply, which may be empty."""
         texts = [ReplyText(generation, self._quick_tokenizer) for generation in request.generations]
         for tokens in self._driver.stream(request.generations):
             yield [text.push(token) for text, token in zip(texts, tokens, strict=True)]

@@ -61,6 +61,8 @@ def bench(
     for path in (csv, plot):  # better found out now than after the run
         if path and (expand_home(path).is_dir() or not expand_home(path).parent.is_dir()):
             raise InputError(f"{path}: cannot write a file there")
+    if csv and plot and expand_home(csv).resolve() == expand_home(plot).resolve():
+        raise InputError("--csv and --plot name the same file")
     if plot:
         require_plottable(plot)
     where = options.placement(device, tensor_parallel, expert_parallel, device_map, max_memory)

@@ -82,7 +82,8 @@ def _print_designs(reports: Sequence["Report"]) -> None:
             own = [result for result in report.results if _case(result) == case]
             for system in dict.fromkeys(result.system for result in own):
                 phases = [result for result in own if result.system == system]
-                name = report.model if system == "blockloom" else f"{report.model} in {system}"
+                settings = "; ".join(dict.fromkeys(result.setting for result in phases))
+                name = report.model if system == "blockloom" else f"{report.model} in {system} ({settings})"
                 speeds = [cell for result in phases for cell in _speed(result, base.get(result.phase))]
                 rows.append((case, name + " *" * (phases[0].logit_error is None), *speeds, *_memory(phases[0])))
     print_table(rows, ("prompts", "design", "prefill", "", "decode", "", "cache", "peak memory"), range(2, 8))

@@ -11,7 +11,7 @@ from blockloom.common.errors import InputError
 from blockloom.specs import load_spec
 
 from . import options
-from .loading import drop_unimplemented, load_model, tokenizer_for
+from .loading import drop_unimplemented, fitting_tokenizer, load_model
 from .output import note, plain
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def chat(
 
     model = load_model(source, sets, dtype, quantize, revision, **where)
     drop_unimplemented(model, plain_decoding)
-    reader = model.quick_tokenizer() if model.has_tokenizer and not tokenizer else tokenizer_for(model, tokenizer)
+    reader = model.quick_tokenizer() if model.has_tokenizer and not tokenizer else fitting_tokenizer(model, tokenizer)
     engine = Engine(model, 1, max_length, backend, tokenizer=reader, speculate=speculate, progress=note)
     settings = GenerateOptions(
         temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed
@@ -64,7 +64,9 @@ def chat(
     conversation = Conversation(engine, system, max_new_tokens, settings)
     if sys.stdin.isatty():
         with suppress(ImportError):
-            import readline  # noqa: F401 (it gives `input` line editing and a history)
+            import readline  # it gives `input` line editing and a history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
         note(_HELP)
     while (text := _read_message()) not in (None, "/exit"):
         if text == "/reset":
@@ -91,15 +93,17 @@ class Conversation:
     def answer(self, text: str) -> None:
         """Print the reply as it comes. What was printed before a Ctrl-C stays in the conversation."""
         turns, room = self._fitted([*self.turns, {"role": "user", "content": text}])
-        stream = self._engine.stream(self._opening + turns, min(self._max_new_tokens, room), **self._settings)
+        request = self._engine.new_request(self._opening + turns, min(self._max_new_tokens, room), self._settings, None)
         if forgotten := len(self.turns) + 1 - len(turns):
             note(f"(The oldest {forgotten} messages no longer fit in --max-length, and are forgotten.)")
         reply = ""
         with suppress(KeyboardInterrupt):
-            for piece in stream:
+            for (piece,) in self._engine.stream_texts(request):
                 print(plain(piece) if sys.stdout.isatty() else piece, end="", flush=True)
                 reply += piece
         print("\n" if sys.stdin.isatty() else "", flush=True)
+        if request.generations[0].is_complete and request.generations[0].finish_reason == "length":
+            note(f"(The reply was cut off at {'--max-length' if room < self._max_new_tokens else '--max-new-tokens'}.)")
         self.turns = [*turns, {"role": "assistant", "content": reply}]
 
     def _fitted(self, turns: "list[Message]") -> "tuple[list[Message], int]":

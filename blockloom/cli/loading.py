@@ -34,6 +34,17 @@ def tokenizer_for(model: "Model", source: str | None) -> "Tokenizer":
     return load_tokenizer(source) if source else model.own_tokenizer()
 
 
+def fitting_tokenizer(model: "Model", source: str | None) -> "Tokenizer":
+    """For a command that will get any text. Added tokens don't count, since published models often lack a few."""
+    tokenizer = tokenizer_for(model, source)
+    if source and getattr(tokenizer, "vocab_size", len(tokenizer)) > model.spec.vocab_size:
+        raise InputError(
+            f"the tokenizer has {len(tokenizer):,} tokens, but {model.spec.name} has only {model.spec.vocab_size:,}: "
+            f"name the tokenizer that it was trained with, or for a spec pass --set vocab_size={len(tokenizer)}"
+        )
+    return tokenizer
+
+
 def drop_unimplemented(model: "Model", is_allowed: bool, may_sample: bool = False) -> None:
     """Do without the checkpoint's settings that are not implemented, or refuse them if `--plain` was not given."""
     settings = model.generation

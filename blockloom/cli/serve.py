@@ -11,7 +11,7 @@ from typer import Option
 from blockloom.specs import load_spec
 
 from . import options
-from .loading import drop_unimplemented, load_model, tokenizer_for
+from .loading import drop_unimplemented, fitting_tokenizer, load_model
 from .output import note
 
 
@@ -98,7 +98,7 @@ def serve(
             max_batch_size,
             max_length,
             backend,
-            tokenizer=tokenizer_for(model, tokenizer),
+            tokenizer=fitting_tokenizer(model, tokenizer),
             prefix_cache_bytes=prefix_cache_bytes,
             speculate=speculate,
             progress=note,

@@ -169,7 +169,8 @@ def parse_body(kind: type[_B], content: bytes) -> _B:
     try:
         return kind.model_validate({name: data[name] for name in kind.model_fields if name in data})
     except ValidationError as error:
-        problem = error.errors(include_url=False, include_input=False)[0]
-        place = ".".join(map(str, problem["loc"]))
+        # Where a field takes a string or a list, each has an error. That of the type which was sent lies deepest.
+        problem = max(error.errors(include_url=False, include_input=False), key=lambda each: len(each["loc"]))
+        place = ".".join(part for part in map(str, problem["loc"]) if part != "str" and not part.startswith("list["))
         message = f"{place:.200}: {problem['msg'].removeprefix('Value error, ')}"
         raise ApiError(400, message, str(problem["loc"][0])) from None

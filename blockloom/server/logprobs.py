@@ -1,4 +1,4 @@
-"""Log-probabilities of a prompt's tokens, and the spelling of tokens in a response."""
+"""Log-probabilities of a prompt's tokens, and the spelling and places of tokens in a response."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -55,3 +55,28 @@ def spell(vocabulary: LLTokenizer, token: int) -> str:
         return content.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
+
+
+class TextOffsets:
+    """Where each token begins in one choice's text. One that is not in it, like a start token, has no width.
+
+    The text comes in pieces, and may lag behind the tokens: a stream holds back what could begin a stop string.
+    """
+
+    def __init__(self) -> None:
+        self._text = bytearray()
+        self._bytes = self._characters = 0  # those of the tokens so far
+
+    def add(self, text: str, tokens: Iterable[bytes]) -> list[int]:
+        self._text += text.encode()
+        offsets = []
+        for token in tokens:
+            offsets.append(self._characters)
+            spellings = token, token.lstrip(b" "), "\ufffd".encode(), b""  # SentencePiece drops a text's first space
+            content = next(filter(self._may_come_next, spellings))
+            self._bytes += len(content)
+            self._characters += sum(byte & 0xC0 != 0x80 for byte in content)  # all but UTF-8's continuation bytes
+        return offsets
+
+    def _may_come_next(self, content: bytes) -> bool:
+        return content.startswith(self._text[self._bytes : self._bytes + len(content)])

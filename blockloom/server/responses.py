@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import Counter
+from dataclasses import replace
 from typing import ClassVar
 
 from llguidance import LLTokenizer
@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from .bodies import Body
 from .job import Job, Piece
-from .logprobs import spell
+from .logprobs import TextOffsets, spell
 
 Fields = dict[str, object]
 
@@ -45,12 +45,15 @@ class Writer:
         """An event for each piece that is ready. After the last piece come the usage, if asked for, and the end."""
         wants_usage = self._body.stream_options.include_usage
         head = self._head | {"usage": None} if wants_usage else self._head
-        events = [event(head | {"choices": [self._choice(piece)]}) for piece in self._job.read()]
+        events = [event(head | {"choices": [self._choice(piece)]}) for piece in self._new_pieces()]
         if self._job.is_read:
             if wants_usage:
                 events.append(event(self._head | {"choices": [], "usage": self._usage()}))
             events.append(DONE)
         return b"".join(events)
+
+    def _new_pieces(self) -> list[Piece]:
+        return self._job.read()
 
     def _choice(self, piece: Piece) -> Fields:
         choice: Fields = {"index": piece.index, **self._text(piece)}
@@ -78,9 +81,22 @@ class Writer:
 
 class ChatWriter(Writer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _has_begun = False
+
+    def _new_pieces(self) -> list[Piece]:
+        """The role comes with the first text, since clients time the first token by the first chunk.
+
+        With several choices, that write begins with a chunk for each role. OpenAI's client needs them in order of
+        index, and would count twice any log-probabilities in them.
+        """
+        pieces, count = self._job.read(), len(self._job.choices)
+        if count == 1 or not pieces:
+            return pieces
+        roles = [] if self._has_begun else [Piece(index, is_first=True) for index in range(count)]
+        self._has_begun = True
+        return roles + [replace(piece, is_first=False) for piece in pieces]
 
     def _text(self, piece: Piece) -> Fields:
-        """The role comes with the first text, since clients time the first token by the first chunk."""
         if piece.is_first:
             return {"delta" if self._body.stream else "message": {"role": "assistant", "content": piece.text}}
         return {"delta": {"content": piece.text} if piece.text else {}}
@@ -102,7 +118,7 @@ class CompletionWriter(Writer):
 
     def __init__(self, job: Job, body: Body, model_name: str, vocabulary: LLTokenizer) -> None:
         super().__init__(job, body, model_name, vocabulary)
-        self._written: Counter[int] = Counter()  # for each choice, the characters of its earlier pieces
+        self._offsets = [TextOffsets() for _ in job.choices]
 
     def _text(self, piece: Piece) -> Fields:
         return {"text": piece.text}
@@ -117,24 +133,10 @@ class CompletionWriter(Writer):
             for other, logprob in [*token.top.items(), (token.id, token.logprob)]:  # OpenAI adds the token itself
                 top.setdefault(spell(self._vocabulary, other), logprob)  # of two with one spelling, the likelier
             tops.append(top)
+        contents = [self._vocabulary.decode_bytes([token.id]) for token in piece.scored]
         return {
             "tokens": [spell(self._vocabulary, token.id) for token in piece.scored],
             "token_logprobs": [token.logprob for token in piece.scored],
             "top_logprobs": tops,
-            "text_offset": self._offsets(piece),
+            "text_offset": self._offsets[piece.index].add(piece.text, contents),
         }
-
-    def _offsets(self, piece: Piece) -> list[int]:
-        """Where each token begins in the choice's text. One that is not in it, like a start token, has no width."""
-        text, position, characters, offsets = piece.text.encode(), 0, self._written[piece.index], []
-        for token in piece.scored:
-            offsets.append(characters)
-            content = self._vocabulary.decode_bytes([token.id])
-            if not text.startswith(content, position):
-                content = content.lstrip(b" ")  # SentencePiece drops the space that begins a text
-            if not text.startswith(content, position):
-                content = "\ufffd".encode() if text.startswith("\ufffd".encode(), position) else b""
-            position += len(content)
-            characters += sum(byte & 0xC0 != 0x80 for byte in content)  # all but UTF-8's continuation bytes
-        self._written[piece.index] += len(piece.text)
-        return offsets

@@ -102,7 +102,8 @@ class Exchange(Response):
         service.require_model(body.model)
         choices = body.n * len(body.prompt) if isinstance(body, CompletionBody) else body.n
         if choices > (most := min(MAX_CHOICES, capacity)):
-            raise ApiError(400, f"a request may have {most} choices (prompts times n), not {choices}", "n")
+            cause = "; the server's --max-batch-size and --max-queue hold no more" if most < MAX_CHOICES else ""
+            raise ApiError(400, f"a request may have {most} choices (prompts times n), not {choices}{cause}", "n")
         self._hold_places(choices)
         self._require_room(capacity)
 

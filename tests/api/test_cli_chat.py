@@ -9,6 +9,7 @@ from texts import text_model
 import blockloom as bl
 from blockloom.cli import main
 from blockloom.cli.chat import Conversation
+from blockloom.cli.loading import fitting_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -59,13 +60,23 @@ def test_old_turns_are_forgotten_when_they_no_longer_fit(chat, engine):
     assert "max_length is 64" in chat("z" * 64, "--max-length", "64", status=2).err
 
 
+def test_a_reply_that_is_cut_off_names_its_limit(chat):
+    assert "cut off at --max-new-tokens" in chat("one").err
+    assert "cut off at --max-length" in chat("x" * 30, "--max-length", "64", "-n", "64").err
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(chat, engine, tmp_path):
+    with pytest.raises(bl.InputError, match=f"--set vocab_size={len(engine.tokenizer)}"):
+        fitting_tokenizer(bl.build(bl.load_spec("jamba-7m").replace({"vocab_size": 100})), str(tmp_path))
+
+
 def test_ctrl_c_stops_a_reply_and_keeps_its_beginning(engine, monkeypatch):
     def interrupted(*arguments):
-        yield "It is"
+        yield ["It is"]
         raise KeyboardInterrupt
 
     conversation = Conversation(engine, None, 5, {})
-    monkeypatch.setattr(engine, "stream", interrupted)
+    monkeypatch.setattr(engine, "stream_texts", interrupted)
     conversation.answer("Why?")
     assert conversation.turns == [user("Why?"), {"role": "assistant", "content": "It is"}]
 

@@ -86,20 +86,39 @@ def test_sampling_seeds_penalties_and_n(client, engine, fields, options):
     assert [choice.message.content for choice in answer.choices] == engine.generate([CHAT] * 2, 8, seed=5, **options)
 
 
-def test_a_stream_adds_up_to_the_whole_answer(client):
-    fields = {"model": "tiny", "messages": CHAT, "n": 2, "seed": 1, "max_tokens": 12, "logprobs": True}
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_stream_adds_up_to_the_whole_answer(client, n):
+    fields = {"model": "tiny", "messages": CHAT, "n": n, "seed": 1, "max_tokens": 12, "logprobs": True}
     whole = client.chat.completions.create(**fields)
     *chunks, last = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
     assert last.choices == []
     assert last.usage.total_tokens == whole.usage.total_tokens
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert own[0].delta.content, "clients time the first token by the first chunk"
+        assert own[n > 1].delta.content, "clients time the first token by the first chunk"
         assert [c.delta.role for c in own] == ["assistant", *[None] * (len(own) - 1)]
         assert [c.finish_reason for c in own] == [*[None] * (len(own) - 1), choice.finish_reason]
         assert "".join(c.delta.content or "" for c in own) == choice.message.content
         streamed = [entry.bytes for c in own if c.logprobs for entry in c.logprobs.content]
         assert streamed == [entry.bytes for entry in choice.logprobs.content]
+
+
+def test_the_clients_stream_helper_puts_several_choices_together(client):
+    def summary(choice):
+        return choice.index, choice.message.content, [entry.bytes for entry in choice.logprobs.content]
+
+    fields = {"model": "tiny", "messages": CHAT, "n": 6, "seed": 1, "max_tokens": 4, "logprobs": True}
+    with client.chat.completions.stream(**fields) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    assert list(map(summary, streamed.choices)) == list(map(summary, client.chat.completions.create(**fields).choices))
+
+
+def test_offsets_allow_for_text_that_a_stream_holds_back(client, engine):
+    only_the = {engine.tokenizer.convert_tokens_to_ids("the"): 100}
+    fields = GREEDY | {"prompt": "a", "max_tokens": 4, "logit_bias": only_the, "logprobs": 0, "stop": "e!"}
+    pieces = [chunk.choices[0] for chunk in client.completions.create(**fields, stream=True)]
+    assert [piece.text for piece in pieces[:2]] == ["th", "eth"]
+    assert [offset for piece in pieces if piece.logprobs for offset in piece.logprobs.text_offset] == [0, 3, 6, 9]
 
 
 def test_what_load_generators_send(http, engine):
@@ -232,6 +251,7 @@ REFUSALS = [
     ({"chat_template_kwargs": {"mood": "x" * 2**20}}, "bytes, and may have 5,120"),
     ({"prompt": ""}, "is empty"),
     ({"prompt": [1, 9999]}, "holds 9999"),
+    ({"prompt": [1, 2, -1]}, "prompt.0.2: Input should be greater"),
     (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
     (schema_format({"description": "x" * 2**16}), "65,536 bytes"),
     ({"response_format": {"type": "json_schema"}}, "go together"),
