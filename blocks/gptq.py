@@ -3,6 +3,8 @@
 Columns are rounded one at a time, those with the largest inputs first. The columns still to come take up each error.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,20 +15,37 @@ _DAMPING = 0.01  # of the mean squared input, added to each
 _BLOCK = 128  # columns whose errors reach the later ones in one product
 
 
-def fit_int4(values: Tensor, x: Tensor, original_x: Tensor) -> tuple[Tensor, Tensor]:
-    """The int4 weight and scale whose product with x [tokens, K] is near that of `values` [N, K] with `original_x`."""
-    values, x, (tokens, inputs) = values.float(), x.float(), x.shape
-    hessian = x.T @ x
+class Moments(NamedTuple):
+    """All that fitting needs of a matrix's inputs x [tokens, K], and of those that it had in the original model."""
+
+    hessian: Tensor  # x.T @ x
+    drift: Tensor  # (original_x - x).T @ x
+    tokens: int
+
+    @staticmethod
+    def of(x: Tensor, original_x: Tensor) -> "Moments":
+        x = x.float()
+        return Moments(x.T @ x, (original_x.float() - x).T @ x, len(x))
+
+    def weighted(self, weight: Tensor) -> "Moments":
+        return Moments(self.hessian * weight, self.drift * weight, self.tokens)
+
+    def joined(self, other: "Moments") -> "Moments":
+        return Moments(self.hessian + other.hessian, self.drift + other.drift, self.tokens + other.tokens)
+
+
+def fit_int4(values: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
+    """The int4 weight and scale whose product with x is near that of `values` [N, K] with the original x."""
+    values, hessian, inputs = values.float(), moments.hessian.clone(), values.shape[1]
     # With few tokens for each input, their correlations are mostly chance, so they count for less.
-    damping = hessian.diagonal().mean() * (_DAMPING + inputs / (4 * max(1, tokens)))
+    damping = hessian.diagonal().mean() * (_DAMPING + inputs / (4 * max(1, moments.tokens)))
     hessian.diagonal().add_(damping.clamp(min=1e-12))
     order = hessian.diagonal().argsort(descending=True, stable=True)
     importance = hessian.diagonal() / hessian.diagonal().mean()
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian[order][:, order].double()))
 
     # The least-squares weights for x, before any rounding.
-    drift = (original_x.float() - x).T @ x
-    values = values + values @ drift[:, order] @ inverse[:, order.argsort()].float()
+    values = values + values @ moments.drift[:, order] @ inverse[:, order.argsort()].float()
 
     scale = INT4.search_scales(values, _PEAKS, importance)
     steps = scale.float().repeat_interleave(INT4.GROUP, dim=-1)

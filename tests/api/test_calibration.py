@@ -7,7 +7,7 @@ import torch
 from ranks import GROUPED
 
 import blockloom as bl
-from blockloom.blocks.gptq import fit_int4
+from blockloom.blocks.gptq import Moments, fit_int4
 from blockloom.blocks.weight_formats import INT4
 from blockloom.cli import main
 from blockloom.graphs.modules import formats_of
@@ -29,7 +29,7 @@ def test_correlated_inputs_halve_the_error_on_unseen_ones():
     torch.manual_seed(0)
     values, mixing = torch.randn(40, 160), torch.randn(160, 160) / torch.arange(1, 161).unsqueeze(1)
     seen, unseen = torch.randn(2, 2000, 160) @ mixing
-    assert output_error(values, fit_int4(values, seen, seen), unseen) < 0.5 * output_error(
+    assert output_error(values, fit_int4(values, Moments.of(seen, seen)), unseen) < 0.5 * output_error(
         values, nearest(values), unseen
     )
 
@@ -38,7 +38,7 @@ def test_correlated_inputs_halve_the_error_on_unseen_ones():
 def test_few_inputs_do_no_harm(tokens):
     torch.manual_seed(0)
     values, seen, unseen = torch.randn(40, 160), torch.randn(tokens, 160), torch.randn(500, 160)
-    assert output_error(values, fit_int4(values, seen, seen), unseen) < 1.05 * output_error(
+    assert output_error(values, fit_int4(values, Moments.of(seen, seen)), unseen) < 1.05 * output_error(
         values, nearest(values), unseen
     )
 
@@ -46,7 +46,9 @@ def test_few_inputs_do_no_harm(tokens):
 def test_it_makes_up_for_an_error_in_its_inputs():
     torch.manual_seed(0)
     values, x = torch.randn(40, 64), torch.randn(4000, 64)
-    assert output_error(2 * values, fit_int4(values, x / 2, x), x / 2) < 0.02 * float((x @ values.T).square().mean())
+    assert output_error(2 * values, fit_int4(values, Moments.of(x / 2, x)), x / 2) < 0.02 * float(
+        (x @ values.T).square().mean()
+    )
 
 
 @pytest.mark.parametrize("recipe", ["int4", "int4-all"])
@@ -63,6 +65,18 @@ def test_a_model_comes_closer_to_the_original_which_stays_as_it_was(recipe, chan
     assert formats_of(calibrated) == formats_of(plain)
     assert not formats_of(model)
     assert torch.equal(model(ids).logits, expected)
+
+
+@torch.no_grad()
+def test_shared_weights_are_fitted_to_the_inputs_of_all_their_layers():
+    attention = {"kind": "attention", "num_heads": 4, "rope": True, "weight_sets": 1}
+    blocks = {"attn": attention, "dense": {"kind": "mlp", "intermediate_size": 128, "weight_sets": 1}}
+    schedule = {"mixer": [{"use": "attn"}], "ffn": [{"use": "dense"}]}
+    model = bl.build({"vocab_size": 256, "hidden_size": 64, "num_layers": 4, "blocks": blocks, "schedule": schedule})
+    ids = torch.tensor(list(UNSEEN.encode())).view(20, 80)
+    plain, calibrated = bl.quantize(model, "int4"), bl.quantize(model, "int4", [TEXT])
+    errors = [(each(ids).logits - model(ids).logits).abs().median() for each in (plain, calibrated)]
+    assert errors[1] < 0.7 * errors[0]
 
 
 @pytest.mark.parametrize(
