@@ -1,5 +1,6 @@
 """The Hugging Face format, as transformers saves it. Each family's tables translate its config and tensor names."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from blockloom.common.errors import CheckpointError, SpecError
 from blockloom.common.hub import read_json
-from blockloom.specs import GenerationSettings
+from blockloom.specs import GenerationSettings, ModelSpec
 from blockloom.specs.cost import dtype_name
 from blockloom.specs.families import family_of, text_config
 from blockloom.specs.families.generation import TOKEN_IDS, config_from_settings, settings_from_config
@@ -53,7 +54,7 @@ class TransformersReader(Reader):
         table, mappings = _best_table(model, self.family.tables(self.spec), stored)
         if not self.spec.head.tied:
             return mappings
-        embedding, head = (locate(table, self.spec, f"{ours}.weight")[0][0].name for ours in ("embedding", "head.out"))
+        embedding, head = _embedding_and_head(table, self.spec)
         if head in stored and embedding in stored and not equal(stored[embedding], stored[head]):
             if not self.saved_spec.head.tied:
                 raise CheckpointError(f"{self.origin}: head.tied cannot be set, since {head} differs from {embedding}")
@@ -69,6 +70,11 @@ class TransformersReader(Reader):
         model.head = skeleton(self.spec, model.dtype).head
         flags = [_TIED, *(alias for alias, key in self.family.aliases.items() if key == _TIED)]
         self.source_config |= dict.fromkeys(flags, False)
+
+
+def _embedding_and_head(table: TensorTable, spec: ModelSpec) -> list[str]:
+    """Their names in the files."""
+    return [locate(table, spec, f"{ours}.weight")[0][0].name for ours in ("embedding", "head.out")]
 
 
 def _best_table(
@@ -96,7 +102,12 @@ def export_transformers(
     except SpecError as error:
         raise SpecError(f'{error}\nWith format="remote-code", transformers can open any spec.') from None
     config |= {"dtype": dtype_name(dtype), "torch_dtype": dtype_name(dtype), **context.declared(model)}
-    mappings = table_mappings(model, family_of(config, model.spec.name).tables(model.spec)[0])
+    family = family_of(config, model.spec.name)
+    table = family.tables(model.spec)[0]
+    mappings = table_mappings(model, table)
+    if model.spec.head.tied and not family.can_tie_head:
+        embedding, head = _embedding_and_head(table, model.spec)
+        mappings += [replace(mapping, name=head) for mapping in mappings if mapping.name == embedding]
     # Tensors that a 16-bit model keeps in float32 are written in float32.
     tensors = [mapping.to_write(torch.promote_types(mapping.tensor.dtype, dtype)) for mapping in mappings]
     return {CONFIG: config, GENERATION_CONFIG: generation}, tensors

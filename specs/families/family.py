@@ -94,6 +94,8 @@ class Family:
     """The `model_type` of the multimodal model that has this one as its text model."""
     name_prefix: str | None = None
     """A spec that fits is written as this family, and not as an earlier one, if its name starts with this."""
+    can_tie_head: bool = True
+    """False if transformers ignores `tie_word_embeddings`, so that a tied head must be stored as well."""
 
     def complete(self, config: Mapping[str, Any]) -> Data:
         """The config with its defaults, and with each alias replaced by the name that we use."""

@@ -82,6 +82,7 @@ KIMI_LINEAR = Family(
     title="Kimi-Linear",
     language_model="KimiLinearForCausalLM",
     classifier=None,
+    can_tie_head=False,
     template={"name": "kimi-linear", "blocks": {"kda": {"kind": "kda"}} | BLOCKS, "schedule": {}},
     settings=(
         *SETTINGS,

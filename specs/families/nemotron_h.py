@@ -82,6 +82,7 @@ NEMOTRON_H = Family(
     title="Nemotron-H",
     language_model="NemotronHForCausalLM",
     classifier=None,
+    can_tie_head=False,
     template={
         "name": "nemotron-h",
         "blocks": {

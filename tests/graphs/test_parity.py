@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import blockloom as bl
-from blockloom.specs.families import FAMILIES
+from blockloom.specs.families import FAMILIES, spec_from_config
 from blockloom.testing import assert_close, randomize
 
 IDS = torch.randint(1, 67, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -52,6 +52,13 @@ def test_logits_match_in_both_directions(name, tmp_path):
     reloaded = reload(model, tmp_path / "ours")
     assert reloaded.config.model_type == CONFIGS[name]["model_type"]
     assert_close(reloaded(IDS, use_cache=False).logits, expected)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_tied_head_reaches_transformers_and_comes_back_tied(name, tmp_path):
+    model = bl.build(spec_from_config(CONFIGS[name], name).replace({"head.tied": True}))
+    assert torch.equal(reload(model, tmp_path).get_output_embeddings().weight, model.embedding.weight)
+    assert bl.load(tmp_path).spec.head.tied
 
 
 def test_every_current_family_is_compared():
