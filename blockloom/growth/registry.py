@@ -36,6 +36,9 @@ class Conversion:
 Rule = Callable[[Any, Any, ModelSpec], Conversion | None]
 """From the specs of the old block, the new block and the source model, to a conversion, or None if it has none."""
 
+KV_READER = "attention with kv_from"
+"""The source kind of such a block, since the conversions from attention expect keys and values."""
+
 _RULES: dict[tuple[str, str], list[Rule]] = defaultdict(list)
 _R = TypeVar("_R", bound=Rule)
 
@@ -63,8 +66,7 @@ def find_conversion(old: BlockSpec, new: BlockSpec, model: ModelSpec) -> Convers
     old, new = old.bare(), new.bare()  # the other fields are the layer's to apply
     if old == new:
         return Conversion(copy_block)
-    rules = _RULES.get((old.kind, new.kind), []) if old.kv_source is None else []  # rules expect keys and values
-    for rule in reversed(rules):
+    for rule in reversed(_RULES.get((old.kind if old.kv_source is None else KV_READER, new.kind), [])):
         if conversion := rule(old, new, model):
             return conversion
     if old.kind == new.kind and tensors_fit(old, new, model):

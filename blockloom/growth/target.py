@@ -63,10 +63,22 @@ def _appended(spec: ModelSpec, wanted: str, count: int) -> ModelSpec:
         known = ", ".join(dict.fromkeys([*spec.blocks, *known_kinds()]))
         raise InputError(f"append: {wanted!r} is neither a block nor a kind; those are: {known}")
     for slot in SLOTS:
-        use = name if slot == kind.slot else spec.layers[-1].names_in(slot) or None
+        names = [name] if slot == kind.slot else spec.layers[-1].names_in(slot)
+        own = [_with_own_weights(data["blocks"], each) for each in names]
+        use = own if len(own) > 1 else next(iter(own), None)
         rules = [rule.counted_from_start(spec.num_layers) for rule in getattr(spec.schedule, slot)]  # or -1 would move
         data["schedule"][slot] = [*(rule.model_dump() for rule in rules), {"use": use, "start": spec.num_layers}]
     return load_spec(data | {"num_layers": spec.num_layers + count})
+
+
+def _with_own_weights(blocks: dict[str, dict[str, object]], name: str) -> str:
+    """The name of a block like this one whose layers share no weights. If there is none, it is added to `blocks`."""
+    if not blocks[name].get("weight_sets"):
+        return name
+    unshared, name = {key: value for key, value in blocks[name].items() if key != "weight_sets"}, f"{name}_own"
+    while blocks.setdefault(name, unshared) != unshared:
+        name += "_"
+    return name
 
 
 def _checked(layers: Sequence[int | None], source: ModelSpec, spec: ModelSpec) -> Origins:

@@ -46,7 +46,10 @@ def design_of(spec: ModelSpec, length: int | None = None) -> str:
 
     Names, rules and unused blocks don't count, and neither does a default that is written out.
     """
-    blocks = {name: digest(explicit(_without_idle_limit(spec.blocks[name], length), spec)) for name in spec.uses}
+    fields = {name: explicit(_without_idle_limit(spec.blocks[name], length), spec) for name in spec.uses}
+    blocks = {
+        name: digest(own | {"weight_sets": None}) for name, own in fields.items()
+    }  # `describe` says what is shared
     first_uses: dict[tuple[str, int], int] = {}  # of each set of weights
 
     def describe(index: int, branch: Branch) -> str:

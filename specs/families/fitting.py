@@ -156,6 +156,8 @@ def _changed_fields(spec: ModelSpec, restored: ModelSpec, title: str) -> Iterato
         path = f"blocks.{branch.name}."
         fields, needed = explicit(block, spec), explicit(other, restored)
         fields["norm_placement"] = needed["norm_placement"]
+        if (block.weight_sets or 0) >= spec.uses[branch.name]:  # every layer has a set of its own
+            fields["weight_sets"] = None
         if not branch.position:  # the first of a slot's blocks places its norms
             key = f"{path}norm_placement" if block.norm_placement or other.norm_placement else "norm.placement"
             placements = spec.norm.placement_for(block), restored.norm.placement_for(other)

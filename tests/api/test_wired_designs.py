@@ -9,6 +9,8 @@ from teachers import QUICK, teacher, texts
 from tiny import random_model, runner_of, tokens, wired
 
 import blockloom as bl
+from blockloom.searching.candidates import design_of
+from blockloom.specs.families import config_from_spec
 from blockloom.specs.sharding.plan import device_map_problem, units
 from blockloom.testing import assert_close
 
@@ -101,6 +103,31 @@ def test_growing_keeps_the_output_and_the_ties(model):
     assert_tied(grown)
 
 
+def test_appended_layers_share_no_weights():
+    source = teacher({"blocks.attn.weight_sets": 1, "blocks.dense.weight_sets": 1}, torch.float64)
+    grown, report = bl.grow(source, append={"ext": 1, "dense": 2})
+    assert report.unchanged
+    assert_close(grown(IDS).logits, source(IDS).logits)
+    assert not set(grown.layers[:3].parameters()) & set(grown.layers[3:].parameters())
+    assert [layer.names for layer in grown.spec.layers[3:]] == [("attn_own", "ext"), *[("attn_own", "dense_own")] * 2]
+
+
+def test_a_reader_keeps_its_weights_when_its_keys_and_values_change():
+    reader = teacher({}, torch.float64).spec.to_dict()["blocks"]["attn"] | {"kv_from": "attn"}
+    source = teacher({"blocks.reader": reader, "schedule.mixer": [{"pattern": ["attn", "reader"]}]}, torch.float64)
+    old = source.layers[1].mixer.block
+    assert old.kv_heads < old.heads
+    repeated, report = bl.grow(source, {f"blocks.{name}.num_kv_heads": old.heads for name in ("attn", "reader")})
+    assert report.unchanged
+    assert_close(repeated(IDS).logits, source(IDS).logits)
+    new = bl.grow(source, {"blocks.reader.kv_from": None})[0].layers[1].mixer.block
+    queries, keys, values = new.qkv.weight.split([len(old.qkv.weight), *[old.kv_heads * old.head_size] * 2])
+    assert torch.equal(queries, old.qkv.weight)
+    assert torch.equal(new.out.weight, old.out.weight)
+    assert keys.all()
+    assert not values.any()
+
+
 def test_a_plain_model_grows_into_one_that_shares_and_learns_from_it():
     source = teacher({"vocab_size": 29}, torch.float64)
     reader = source.spec.to_dict()["blocks"]["attn"] | {"kv_from": "attn"}
@@ -131,6 +158,13 @@ def test_a_search_tells_wirings_apart(tmp_path):
     space = {"base": wired(), "vary": vary, "objectives": ["parameters", "cache_bytes"]}
     trials = bl.search(space, tmp_path, 4).trials
     assert len({bl.estimate(trial.spec) for trial in trials}) == 4
+
+
+def test_weight_sets_that_share_nothing_change_no_design():
+    plain = bl.load_spec("jamba-7m")
+    idle = plain.replace({"blocks.dense.weight_sets": plain.uses["dense"]})
+    assert design_of(idle) == design_of(plain)
+    assert config_from_spec(idle) == config_from_spec(plain)
 
 
 def test_layers_that_share_stay_on_one_device():

@@ -16,7 +16,7 @@ from blockloom.specs.kinds import AttentionSpec
 
 from ..comparing import block_changes, tensors_fit, visibility
 from ..fitting import fit_output, run_block, with_ones
-from ..registry import Conversion, copy_block, register_conversion
+from ..registry import KV_READER, Conversion, copy_block, register_conversion
 from ..tensors import copy_tensors
 from .heads import Heads, assign_rows, split_heads
 
@@ -39,10 +39,7 @@ def to_window(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conve
 
 @register_conversion("attention", "attention")
 def to_other_kv_heads(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conversion | None:
-    old_queries, new_queries = ((each.num_heads, each.head_size(model.hidden_size)) for each in (old, new))
-    if new.kv_from is not None:
-        return None
-    if old.kv_heads == new.kv_heads or old_queries != new_queries or old.output_gate != new.output_gate:
+    if new.kv_from is not None or old.kv_heads == new.kv_heads or not _has_same_queries(old, new, model):
         return None
     heads = f"{old.kv_heads} key and value heads"
     # With another number of key and value heads, the same `global_kv_heads` covers other query heads.
@@ -59,18 +56,40 @@ def to_other_kv_heads(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) 
 @register_conversion("attention", "attention")
 def to_shared_kv(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conversion | None:
     """A block that starts to read another layer's keys and values keeps its queries and its output."""
-    old_queries, new_queries = ((b.num_heads, b.head_size(model.hidden_size), b.output_gate) for b in (old, new))
-    if new.kv_from is None or old_queries != new_queries:
+    if new.kv_from is None or not _has_same_queries(old, new, model):
         return None
     return Conversion(_copy_queries, f"reads the keys and values of {new.kv_from}", block_changes(old, new, model))
 
 
+@register_conversion(KV_READER, "attention")
+def from_shared_kv(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> Conversion | None:
+    """It keeps its queries and its output, whether it gets keys and values of its own or reads repeated ones."""
+    if not _has_same_queries(old, new, model):
+        return None
+    if new.kv_from is None:
+        return Conversion(_add_keys_and_values, "new keys, and values of zero", block_changes(old, new, model))
+    if new.kv_heads % old.kv_heads == 0 and old.global_heads == new.global_heads:
+        return Conversion(copy_block, changes=block_changes(old, new, model, {"num_kv_heads", "global_kv_heads"}))
+    return None
+
+
+def _has_same_queries(old: AttentionSpec, new: AttentionSpec, model: ModelSpec) -> bool:
+    before, after = ((each.num_heads, each.head_size(model.hidden_size), each.output_gate) for each in (old, new))
+    return before == after
+
+
 def _copy_queries(source: Attention, target: Attention, inputs: None) -> None:
+    """One of the two blocks has no other rows in its `qkv`."""
     copy_tensors(source, target)
-    rows = len(target.qkv.weight)
-    target.qkv.weight.copy_(source.qkv.values()[:rows])
+    rows = min(len(source.qkv.weight), len(target.qkv.weight))
+    target.qkv.weight[:rows] = source.qkv.values()[:rows]
     if source.qkv.bias is not None and target.qkv.bias is not None:
-        target.qkv.bias.copy_(source.qkv.bias[:rows])
+        target.qkv.bias[:rows] = source.qkv.bias[:rows]
+
+
+def _add_keys_and_values(source: Attention, target: Attention, inputs: None) -> None:
+    _copy_queries(source, target, inputs)
+    target.qkv.weight[-target.kv_heads * target.head_size :] = 0
 
 
 def _copy_with_key_norm(source: Attention, target: Attention) -> None:
