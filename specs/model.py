@@ -1,5 +1,6 @@
 """The spec of a whole model."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -203,6 +204,8 @@ class ModelSpec(Frozen):
         for name in rule.names:
             if name not in self.blocks:
                 fix = suggest(name, self.blocks) or f"the blocks are: {listed(self.blocks)}"
+                if set(parts := re.split(r" ?[,+] ?", name)) <= self.blocks.keys():
+                    fix = f"for blocks in parallel, write a list: [{listed(parts)}]"
                 yield Problem(at, f"no block is named {shown(name)}", fix, (field, ("blocks", name, "kind")))
         for names in dict.fromkeys(rule.entries):
             if not names or not all(name in self.blocks for name in names):
@@ -211,7 +214,8 @@ class ModelSpec(Frozen):
             name = next((name for name in names if self.blocks[name].slot == "mixer"), names[0])
             if (block := self.blocks[name]).slot != slot:
                 message = f"{shown(name)} is of kind {block.kind}, which belongs under schedule.{block.slot}"
-                yield Problem(at, message, "move the rule there", (field, ("blocks", name, "kind")))
+                fix = "move the rule there" + (f", and leave schedule.{slot} empty" if len(names) > 1 else "")
+                yield Problem(at, message, fix, (field, ("blocks", name, "kind")))
             first = self.blocks[names[0]]
             for name in names[1:]:
                 if (own := self.blocks[name].norm_placement) and own != first.norm_placement:

@@ -32,7 +32,7 @@ def _remarks(uses: Sequence[Branch], slots: dict[int, list[str]]) -> Iterator[st
     name, block = uses[0].name, uses[0].block
     beside = Counter(other for use in uses for other in slots[use.placement] if other != name)
     for other, count in beside.items():
-        yield f"beside {other}" if count == len(uses) else f"beside {other} in {count} of {len(uses)} layers"
+        yield f"beside {other}" if count == len(uses) else f"beside {other} in {count} of {len(uses)} uses"
     if (sets := sum(use.owns_weights for use in uses)) < len(uses):
         yield f"{sets} sets of weights" if sets > 1 else "1 set of weights"
     if block.kv_source is not None:

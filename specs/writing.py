@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
+from .kinds import AttentionSpec, MLASpec
 from .model import SLOTS, ModelSpec
 
 _SHORT_PATTERN = 4  # a pattern of up to this many entries reads better than rules
@@ -50,6 +51,9 @@ def _conditions(wanted: list[bool]) -> dict[str, object]:
 def spec_yaml(spec: ModelSpec) -> str:
     """With one line for each block, each rule and each section."""
     data = {"version": spec.version, **brief(spec)}
+    for name, block in data["blocks"].items():
+        if block.get("rope") == {} and isinstance(spec.blocks[name], AttentionSpec | MLASpec):
+            block["rope"] = True  # an empty mapping means the same, but looks switched off
     yaml, text = YAML(pure=True), io.StringIO()
     yaml.width = 2**16
     yaml.indent(sequence=4, offset=2)

@@ -22,7 +22,9 @@ def spec(
     output: Annotated[Path | None, Option(metavar="FILE", help="Write this .yaml file, in place of stdout.")] = None,
     parameters: Annotated[str | None, Option(help="Change one width to reach this count, such as 300M.")] = None,
     solve: Annotated[str | None, Option(metavar="PATH", help="That width; hidden_size by default.")] = None,
-    multiple_of: Annotated[int, Option(min=1, max=2**20, help="Keep that width a multiple of this.")] = 16,
+    multiple_of: Annotated[
+        int | None, Option(min=1, max=2**20, help="Keep that width a multiple of this: 16, or 1 for a num_ field.")
+    ] = None,
     revision: options.Revision = None,
     sets: options.Sets = None,
     as_json: options.Json = False,
@@ -34,8 +36,10 @@ def spec(
         raise InputError("--solve needs the count to reach: add --parameters, such as --parameters 300M")
     design = with_short_schedule(load_spec(source, revision=revision).replace(options.overrides(sets)))
     if parameters is not None:
+        path = solve or "hidden_size"
+        multiple_of = multiple_of or (1 if path.rpartition(".")[2].startswith("num_") else 16)
         try:
-            design = solve_width(design, solve or "hidden_size", _count(parameters), multiple_of)
+            design = solve_width(design, path, _count(parameters), multiple_of)
         except Unreachable as error:
             raise Unreachable(f"{error}; try another --solve, a lower --multiple-of, or --set num_layers=N") from None
     note(f"{estimate(design).parameters:,} parameters")

@@ -98,10 +98,10 @@ def test_inspect_and_its_picture_show_the_wiring(run, tmp_path):
     rows = [" ".join(line.split()) for line in run("inspect", "wired.json", "--svg", "a.svg")[1].splitlines()]
     texts = [text.text for text in ElementTree.parse(tmp_path / "a.svg").iter(f"{SVG}text")]
     expected = {
-        "attn attention A.A..": "beside ssm in 1 of 2 layers; 1 set of weights",
+        "attn attention A.A..": "beside ssm in 1 of 2 uses; 1 set of weights",
         "local attention .#...": "post_branch norm",
         "reader attention ....#": "beside dense; keys and values from attn",
-        "dense mlp ABABA": "beside reader in 1 of 5 layers; 2 sets of weights",
+        "dense mlp ABABA": "beside reader in 1 of 5 uses; 2 sets of weights",
     }
     for start, note in expected.items():
         assert any(row.startswith(start) and row.endswith(note) for row in rows)
