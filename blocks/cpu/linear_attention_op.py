@@ -14,6 +14,7 @@ from .target import LANES
 CHUNK = 16  # tokens; the work among them grows with its square, and that of storing the state with its inverse
 SPAN = 4 * CHUNK  # tokens; training keeps a checkpoint of the state before each span, and computes the others again
 KEPT_COLUMNS = 8  # with a decay for each channel, those of the state that the backward pass keeps for a whole span
+SPAN_ROWS = (6 + KEPT_COLUMNS) * SPAN  # of its workspace: those columns, and q, k, the decays and their gradients
 
 _GRAIN = 2**14  # entries of the state, times tokens; less than this is not worth a second thread
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor rate"
@@ -73,7 +74,7 @@ def linear_attention_backward(out: list[Tensor], *arguments: Any) -> None:
     parts = min(rows * heads, parts_for(d_out.numel() * depth, _GRAIN))
     if inputs[3].ndim == 4:  # a decay for each channel
         kernel, slices = ".training.channel_decay:backward", heads // groups
-        workspace = d_q.new_zeros(parts, (6 + KEPT_COLUMNS) * SPAN + 2 * width, -(-depth // LANES) * LANES)
+        workspace = d_q.new_zeros(parts, SPAN_ROWS + 2 * width, -(-depth // LANES) * LANES)
     else:
         # If the groups cannot be dealt evenly to the threads, several threads share the heads of each group.
         slices = min(heads // groups, parts // math.gcd(rows * groups, parts))

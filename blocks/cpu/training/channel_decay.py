@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..channel_decay import load_decays
 from ..linear_attention import real_tokens
-from ..linear_attention_op import KEPT_COLUMNS, SPAN
+from ..linear_attention_op import KEPT_COLUMNS, SPAN, SPAN_ROWS
 from ..simd import Pointer, divide_up, kernel, load, offset, scratch, share, splat, store, total
 from ..small_matrices import copy_rows, copy_transposed, fill_zeros
 from ..target import LANES
@@ -85,7 +85,7 @@ def backward(
     `workspace` holds a `_Span` of zeros for each thread.
     """
     size, d_rates, errors = divide_up(depth, LANES) * LANES, scratch(SPAN), scratch(SPAN * KEPT_COLUMNS)
-    span = _span_at(offset(workspace, part * ((6 + KEPT_COLUMNS) * SPAN + 2 * width) * size), size, width)
+    span = _span_at(offset(workspace, part * (SPAN_ROWS + 2 * width) * size), size, width)
     first, end = share(rows * heads, 1, part, parts)
     for item in range(first, end):
         row, head = item // heads, item % heads
@@ -133,7 +133,7 @@ def backward(
 
 @kernel
 def _span_at(memory: Pointer, size: int, width: int) -> _Span:
-    step, h = SPAN * size, offset(memory, (6 + KEPT_COLUMNS) * SPAN * size)
+    step, h = SPAN * size, offset(memory, SPAN_ROWS * size)
     q, k, decays = memory, offset(memory, step), offset(memory, 2 * step)
     d_q, d_k, d_log_decay = offset(memory, 3 * step), offset(memory, 4 * step), offset(memory, 5 * step)
     return _Span(size, q, k, decays, d_q, d_k, d_log_decay, offset(memory, 6 * step), h, offset(h, width * size))
