@@ -214,7 +214,7 @@ class ModelSpec(Frozen):
             name = next((name for name in names if self.blocks[name].slot == "mixer"), names[0])
             if (block := self.blocks[name]).slot != slot:
                 message = f"{shown(name)} is of kind {block.kind}, which belongs under schedule.{block.slot}"
-                fix = "move the rule there" + (f", and leave schedule.{slot} empty" if len(names) > 1 else "")
+                fix = "move the rule there" + (", and leave schedule.ffn empty" if slot == "ffn" and names[1:] else "")
                 yield Problem(at, message, fix, (field, ("blocks", name, "kind")))
             first = self.blocks[names[0]]
             for name in names[1:]:
