@@ -6,16 +6,12 @@ Threads take tasks from a queue and never meet at a barrier, so a tape plays cor
 from llvmlite import ir
 from numba import types
 
+from blockloom.blocks.cpu.helping import increment
 from blockloom.blocks.cpu.simd import I32, I64, INT, Pointer, call, kernel, offset, primitive
 from blockloom.blocks.cpu.target import WORDS, X86
 
 _TAKEN, _DONE, _LEFT = 0, 16, 1  # the first two on different cache lines
 _PATIENCE = 2000  # waits before a thread lets another have its core
-
-
-@primitive(INT, None)
-def _increment(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
-    return builder.atomic_rmw("add", counter, I64(1), "acq_rel")
 
 
 @primitive(INT, None)
@@ -42,7 +38,7 @@ def _invoke(builder: ir.IRBuilder, words: ir.Value) -> None:
 @kernel
 def play(part: int, parts: int, calls: Pointer, tasks: Pointer, counters: Pointer, count: int) -> None:
     while True:
-        task = _increment(offset(counters, _TAKEN))
+        task = increment(offset(counters, _TAKEN))
         if task >= count:
             break
         waits = 0
@@ -51,6 +47,6 @@ def play(part: int, parts: int, calls: Pointer, tasks: Pointer, counters: Pointe
             _wait(waits > _PATIENCE)
         for index in range(tasks[3 * task], tasks[3 * task + 1]):
             _invoke(offset(calls, index * WORDS))
-        _increment(offset(counters, _DONE))
-    if _increment(offset(counters, _LEFT)) == parts - 1:  # the last to leave rewinds the tape
+        increment(offset(counters, _DONE))
+    if increment(offset(counters, _LEFT)) == parts - 1:  # the last to leave rewinds the tape
         counters[_TAKEN] = counters[_DONE] = counters[_LEFT] = 0

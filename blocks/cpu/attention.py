@@ -9,18 +9,21 @@ import math
 
 from .attention_panels import KEYS, copy_keys, key_block, key_blocks, panel_bounds, query_start, real_queries
 from .functions import from_bits
+from .helping import NO_ITEM, next_item
 from .online_softmax import add_keys, finish_panel, panel_at, panel_size, start_panel, store_result, whole_vectors
 from .ops import MAX_SCRATCH_SIZE
 from .simd import LOG2_E, Pointer, divide_up, kernel, offset, scratch, share
 from .target import LANES, PANEL, ROWS
 
 _TOGETHER = 8  # the most panels that read one float32 copy of a block of keys
+_MOST_ITEMS = 8  # for each part; an item is a run of panels, and finding it takes a pass over all of them
 
 
 @kernel
 def many_queries(
     part: int,
     parts: int,
+    claims: Pointer,
     q: Pointer,
     q_stride: int,
     keys: Pointer,
@@ -47,12 +50,19 @@ def many_queries(
     padded, size, together = whole_vectors(d), panel_size(d, d), min(_TOGETHER, 2 * MAX_SCRATCH_SIZE // d)
     memory, k, v = scratch(together * size), scratch(KEYS * padded), scratch(KEYS * padded + ROWS)
     scale, cap, panels = LOG2_E / math.sqrt(d), from_bits(cap_bits), divide_up(length * repeat, PANEL)
-    item, end_item = _own_panels(part, parts, kv_end, counts, kv_start, bounded, rows, length, groups, repeat)
-    while item < end_item:
-        head, first_panel = item // panels, item % panels
-        row, group, taken = head // groups, head % groups, min(together, panels - first_panel, end_item - item)
+    items = max(1, min(_MOST_ITEMS, rows * groups * panels // (2 * together * parts)))
+    item, at, stop = NO_ITEM, 0, 0
+    while True:
+        if at == stop:
+            item = next_item(claims, part, parts, items, item)
+            if item == NO_ITEM:
+                return
+            at, stop = _own_panels(item, items * parts, kv_end, counts, kv_start, bounded, rows, length, groups, repeat)
+            continue
+        head, first_panel = at // panels, at % panels
+        row, group, taken = head // groups, head % groups, min(together, panels - first_panel, stop - at)
         token, oldest, end = row * length, entries, 0
-        item += taken
+        at += taken
         for number in range(taken):
             panel, first = panel_at(offset(memory, number * size), d, d), (first_panel + number) * PANEL
             real = real_queries(counts[row], length, repeat, first)

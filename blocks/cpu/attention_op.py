@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .ops import GRAIN, kernel_op
-from .runtime import Argument, float_bits, launch, parts_for
+from .runtime import CLAIMS, Argument, float_bits, launch, parts_for
 from .target import LANES, PANEL
 
 INPUTS = (
@@ -55,7 +55,7 @@ def attention(out: Tensor, *arguments: Any) -> None:
     if (panels <= 2 or rows * groups * panels < 4 * threads) and size >= STEP and not sinks:
         launch_few_queries(kernel, size, out)
     else:
-        launch(".attention:many_queries", threads, *kernel.inputs, out, out, False, *kernel.sizes)
+        launch(".attention:many_queries", threads, CLAIMS, *kernel.inputs, out, out, False, *kernel.sizes)
 
 
 def launch_few_queries(kernel: Arguments, key_size: int, out: Tensor) -> None:

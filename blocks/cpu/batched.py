@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .batched_tiles import SCALES_AT_ONCE, group_sizes, multiply_staged, stage, transpose_scales
 from .epilogue import Epilogue, columns, fetch_outputs, finish
+from .helping import NO_ITEM, next_item
 from .integers import has_group_scales
 from .matmul import sorted_pairs
 from .simd import Pointer, divide_up, fetch, kernel, load, offset, per_line, scratch, share, total
@@ -51,6 +52,7 @@ class Scratch(NamedTuple):
 def multiply(
     part: int,
     parts: int,
+    claims: Pointer,
     plan: Pointer,
     experts: int,
     x: Pointer,
@@ -59,29 +61,49 @@ def multiply(
     k: int,
     *last: Pointer,
 ) -> None:
-    """Threads split the outputs. `group_scales` is read only for int4."""
+    """Parts split the outputs, and an item is two runs for one pass of pairs. `group_scales` is read only for int4."""
     epilogue, (order, inputs) = Epilogue(*last), sorted_pairs(plan, experts)
     outputs, halves, (depth, elements, _, _) = epilogue.outputs, epilogue.halves, group_sizes(w, x)
     staged, sums = scratch(_STAGED_VECTORS * LANES), scratch(_MOST_PAIRS * 2 * LANES)
-    memory = Scratch(staged, scratch(_STAGED_VECTORS * LANES // 8), sums)
-    (first, end), groups = share(outputs, LANES, part, parts), k // depth
+    memory, groups = Scratch(staged, scratch(_STAGED_VECTORS * LANES // 8), sums), k // depth
     stride, scale_stride = groups * elements, groups if has_group_scales(w) else 0
     width, apart = 2 * LANES // halves, outputs if halves == 2 else LANES
+    per_pass, items = divide_up(divide_up(outputs, LANES * parts) * LANES, width), 0
+    for expert in range(experts):
+        items += _passes(plan, expert) * per_pass
 
-    for expert in range(experts if first < end else 0):
-        for start in range(plan[expert], plan[expert + 1], _MOST_PAIRS):
-            pairs = Pairs(offset(order, start), offset(inputs, start), min(plan[expert + 1] - start, _MOST_PAIRS))
-            matrix = expert * halves * outputs
-            _fetch_runs(w, matrix + first, apart, stride)
-            _fetch_runs(group_scales, matrix + first, apart, scale_stride)
-            for number in range(divide_up(end - first, width)):
-                output = first + number * width
-                row, upcoming = matrix + output, width if output + width < end else 0
-                _fetch_runs(group_scales, row + upcoming, apart, scale_stride)
-                weights, scales = offset(w, row * stride), offset(group_scales, row * scale_stride)
-                second = apart if halves == 2 or output + LANES < end else 0
-                runs = Runs(weights, scales, groups, second, upcoming, expert, output, end - output)
-                _multiply_runs(runs, x, pairs, memory, epilogue)
+    item, expert, passes_before, prefetched = NO_ITEM, 0, 0, -1
+    while True:
+        item = next_item(claims, part, parts, items, item)
+        if item == NO_ITEM:
+            return
+        owner, own_pass = item // items, item % items // per_pass
+        while own_pass >= passes_before + _passes(plan, expert):
+            expert, passes_before = expert + 1, passes_before + _passes(plan, expert)
+        while own_pass < passes_before:
+            expert, passes_before = expert - 1, passes_before - _passes(plan, expert - 1)
+        first, end = share(outputs, LANES, owner, parts)
+        output, start = first + item % per_pass * width, plan[expert] + (own_pass - passes_before) * _MOST_PAIRS
+        if output >= end:
+            continue
+        row, upcoming = expert * halves * outputs + output, width if owner == part else -width
+        upcoming = upcoming if first <= output + upcoming < end else 0
+        if row != prefetched:
+            _fetch_runs(w, row, apart, stride)
+            _fetch_runs(group_scales, row, apart, scale_stride)
+        prefetched = row + upcoming
+        _fetch_runs(group_scales, prefetched, apart, scale_stride)
+        weights, scales = offset(w, row * stride), offset(group_scales, row * scale_stride)
+        second = apart if halves == 2 or output + LANES < end else 0
+        runs = Runs(weights, scales, groups, second, upcoming, expert, output, end - output)
+        pairs = Pairs(offset(order, start), offset(inputs, start), min(plan[expert + 1] - start, _MOST_PAIRS))
+        _multiply_runs(runs, x, pairs, memory, epilogue)
+
+
+@kernel
+def _passes(plan: Pointer, expert: int) -> int:
+    """How often the expert's weights are read."""
+    return divide_up(plan[expert + 1] - plan[expert], _MOST_PAIRS)
 
 
 @kernel

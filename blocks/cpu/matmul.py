@@ -12,7 +12,8 @@ The `plan` is an array of four parts:
 """
 
 from .epilogue import Epilogue, columns, finish
-from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
+from .helping import NO_ITEM, next_item
+from .simd import Pointer, divide_up, kernel, load, offset, scratch, share, splat, store
 from .target import GEMV_STREAMS, LANES, PANEL, ROWS
 from .target import PANEL_BLOCK_ROWS as BLOCK_ROWS
 from .tiles import dot_tile, load_words, outer_tile, per_word, transpose
@@ -183,6 +184,7 @@ def pack(
 def multiply(
     part: int,
     parts: int,
+    claims: Pointer,
     plan: Pointer,
     experts: int,
     panels: Pointer,
@@ -194,37 +196,40 @@ def multiply(
 ) -> None:
     """For many pairs to an expert, which is compute-bound: each weight is broadcast over a panel of them.
 
-    A gated block holds rows of both halves. Where the depth takes several blocks, each panel's sums wait in `partial`
-    [parts, panels, BLOCK_ROWS, PANEL].
+    An item is a block of one expert's rows. A gated block holds rows of both halves. Where the depth takes several
+    blocks, each panel's sums wait in `partial` [parts, panels, BLOCK_ROWS, PANEL].
     """
     epilogue, order, values_per_word = Epilogue(*last), sorted_pairs(plan, experts)[0], per_word(panels)
     block, squares = scratch(BLOCK_ROWS * _STRIDE), scratch(2 * LANES * LANES)
-    first, end = share(epilogue.outputs, LANES, part, parts)
     half_rows, own = BLOCK_ROWS // epilogue.halves, offset(partial, part * plan[2 * experts + 1] * BLOCK_ROWS * PANEL)
-    for expert in range(experts):
-        for number in range((end - first + half_rows - 1) // half_rows):
-            output = first + number * half_rows
-            rows = min(half_rows, end - output)
-            for word in range(0, words, _BLOCK_WORDS):
-                depth = min(_BLOCK_WORDS, (k + values_per_word - 1) // values_per_word - word)
-                panel, sums = offset(panels, (plan[experts + 1 + expert] * words + word) * PANEL), own
-                for at in range(plan[expert], plan[expert + 1], PANEL):
-                    filled, is_first_panel = min(PANEL, plan[expert + 1] - at), at == plan[expert]
-                    vectors = (filled + LANES - 1) // LANES
-                    for half in range(epilogue.halves):
-                        row = (expert * epilogue.halves + half) * epilogue.outputs + output
-                        for r in range(0, rows, ROWS):
-                            source = offset(w, (row + r) * k + word * values_per_word)
-                            tile = offset(block, (half * half_rows + r) * _STRIDE)
-                            if is_first_panel:
-                                _convert(panels, source, k, rows - r, k - word * values_per_word, depth, tile)
-                            stride = k if is_first_panel else 0  # later panels have nothing to prefetch
-                            into, ahead = offset(sums, (half * half_rows + r) * PANEL), offset(source, ROWS * stride)
-                            outer_tile(tile, _STRIDE, 1, panel, vectors, depth, into, word > 0, ahead, stride)
-                    if word + _BLOCK_WORDS >= words:
-                        _finish_panel(epilogue, sums, offset(order, at), filled, expert, output, rows, squares)
-                    panel = offset(panel, words * PANEL)
-                    sums = offset(sums, BLOCK_ROWS * PANEL if words > _BLOCK_WORDS else 0)
+    blocks, item = divide_up(divide_up(epilogue.outputs, LANES * parts) * LANES, half_rows), NO_ITEM
+    while True:
+        item = next_item(claims, part, parts, experts * blocks, item)
+        if item == NO_ITEM:
+            return
+        first, end = share(epilogue.outputs, LANES, item // (experts * blocks), parts)
+        expert, output = item // blocks % experts, first + item % blocks * half_rows
+        rows = min(half_rows, end - output)
+        for word in range(0, words if rows > 0 else 0, _BLOCK_WORDS):
+            depth = min(_BLOCK_WORDS, (k + values_per_word - 1) // values_per_word - word)
+            panel, sums = offset(panels, (plan[experts + 1 + expert] * words + word) * PANEL), own
+            for at in range(plan[expert], plan[expert + 1], PANEL):
+                filled, is_first_panel = min(PANEL, plan[expert + 1] - at), at == plan[expert]
+                vectors = (filled + LANES - 1) // LANES
+                for half in range(epilogue.halves):
+                    row = (expert * epilogue.halves + half) * epilogue.outputs + output
+                    for r in range(0, rows, ROWS):
+                        source = offset(w, (row + r) * k + word * values_per_word)
+                        tile = offset(block, (half * half_rows + r) * _STRIDE)
+                        if is_first_panel:
+                            _convert(panels, source, k, rows - r, k - word * values_per_word, depth, tile)
+                        stride = k if is_first_panel else 0  # later panels have nothing to prefetch
+                        into, ahead = offset(sums, (half * half_rows + r) * PANEL), offset(source, ROWS * stride)
+                        outer_tile(tile, _STRIDE, 1, panel, vectors, depth, into, word > 0, ahead, stride)
+                if word + _BLOCK_WORDS >= words:
+                    _finish_panel(epilogue, sums, offset(order, at), filled, expert, output, rows, squares)
+                panel = offset(panel, words * PANEL)
+                sums = offset(sums, BLOCK_ROWS * PANEL if words > _BLOCK_WORDS else 0)
 
 
 @kernel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .ops import GRAIN, kernel_op
-from .runtime import Argument, launch, parts_for
+from .runtime import CLAIMS, Argument, launch, parts_for
 from .target import (
     BF16_DOT,
     FUSED_ACTIVATIONS,
@@ -85,7 +85,7 @@ def _multiply_integers(
         inputs = rounded, line, x, x.stride(0), tokens if each_rounds else 0
         launch(".integer_gemv:gemv", parts, plan, experts, *inputs, weight, scale, k, *epilogue)
     else:
-        launch(".batched:multiply", parts, plan, experts, rounded, weight, scale, k, *epilogue)
+        launch(".batched:multiply", parts, CLAIMS, plan, experts, rounded, weight, scale, k, *epilogue)
 
 
 def _multiply_floats(
@@ -112,9 +112,9 @@ def _multiply_floats(
         panels = x.new_empty(most_panels * words * PANEL, dtype=word_dtype)
         partial = out.new_empty(parts, most_panels, PANEL_BLOCK_ROWS, PANEL)
         launch(".matmul:pack", parts_for(pairs * k, GRAIN), plan, experts, x, k, panels, words)
-        launch(".matmul:multiply", parts, plan, experts, panels, words, weight, k, partial, *epilogue)
+        launch(".matmul:multiply", parts, CLAIMS, plan, experts, panels, words, weight, k, partial, *epilogue)
     else:
-        launch(".batched:multiply", parts, plan, experts, x, weight, out, k, *epilogue)
+        launch(".batched:multiply", parts, CLAIMS, plan, experts, x, weight, out, k, *epilogue)
 
 
 def _row_parts(x: Tensor) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import scan_ops
 from ..opaque import OpFamily
 from ..opaque import as_rows as as_rows
-from .runtime import launch, parts_for
+from .runtime import CLAIMS, launch, parts_for
 
 NAMESPACE = "blockloom_cpu"
 MAX_SCRATCH_SIZE = 512  # the largest head or state size; the kernels keep working copies on the stack
@@ -27,7 +27,7 @@ def scan(out: Tensor, *arguments: Tensor) -> None:
 def launch_scan(out: Tensor, starts: Tensor, chunks: int, *arguments: Tensor) -> None:
     rows, states, channels = arguments[8].shape
     parts, sizes = parts_for(8 * out.numel() * states, GRAIN), (chunks, rows, len(out) // rows, states, channels)
-    launch(".scan:scan", parts, *with_strides(*arguments[:5]), *arguments[5:], out, starts, *sizes)
+    launch(".scan:scan", parts, CLAIMS, *with_strides(*arguments[:5]), *arguments[5:], out, starts, *sizes)
 
 
 def with_strides(*matrices: Tensor) -> list[Tensor | int]:

@@ -19,11 +19,18 @@ from torch import Tensor
 from ..torch_internals import parallel_for
 from .deferral import skips_launch
 from .kernel_cache import ArgumentType, Signature, object_code
-from .target import ENTRY, target_machine
+from .target import CLAIM_WORDS, ENTRY, target_machine
 
 Argument = Tensor | int
 Observer = Callable[[int, int, Sequence[Argument]], None]
 """Called for each launch with the address of the entry point, the parts, and the arguments."""
+
+
+class Claims(int):
+    """A first argument that gives a kernel the zeroed counters of `helping.py`. They belong to that one launch."""
+
+
+CLAIMS = Claims()
 
 
 class _Loaded(NamedTuple):
@@ -47,7 +54,7 @@ def launch(kernel: str, parts: int, *arguments: Argument) -> None:
 
 def bind(kernel: str, parts: int, *arguments: Argument) -> Callable[[], None]:
     """A launch, ready to be made any number of times."""
-    types = tuple([argument.dtype if isinstance(argument, Tensor) else int for argument in arguments])
+    types = tuple([a.dtype if isinstance(a, Tensor) else torch.int64 if a is CLAIMS else int for a in arguments])
     loaded = _loaded.get((kernel, types))
     if skips_launch((kernel, types), loaded is not None):
         return lambda: None
@@ -68,7 +75,11 @@ def bind(kernel: str, parts: int, *arguments: Argument) -> Callable[[], None]:
 def pack(parts: int, arguments: Sequence[Argument]) -> "ctypes.Array[ctypes.c_int64]":
     """The block of words that an entry point reads."""
     words = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
-    return (ctypes.c_int64 * (len(words) + 1))(parts, *words)
+    has_claims = bool(arguments) and arguments[0] is CLAIMS
+    block = (ctypes.c_int64 * (len(words) + 1 + has_claims * (parts + 1) * CLAIM_WORDS))(parts, *words)
+    if has_claims:  # they follow the arguments, past a gap
+        block[1] = ctypes.addressof(block) + 8 * (len(words) + CLAIM_WORDS)
+    return block
 
 
 def float_bits(value: float) -> int:

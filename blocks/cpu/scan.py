@@ -1,7 +1,8 @@
 """The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
 
 from .functions import exp, softplus
-from .simd import LOG2_E, Pointer, exp2, fetch, kernel, load, offset, scratch, share, store
+from .helping import NO_ITEM, next_item
+from .simd import LOG2_E, Pointer, divide_up, exp2, fetch, kernel, load, offset, scratch, share, store
 from .small_matrices import copy_rows, fetch_rows, fill_zeros
 from .target import LANES, SCAN_CHUNK
 
@@ -12,6 +13,7 @@ _CHANNELS = 128  # scanned together, so that their decays and states stay in the
 def scan(
     part: int,
     parts: int,
+    claims: Pointer,
     u: Pointer,
     u_stride: int,
     dt: Pointer,
@@ -41,10 +43,16 @@ def scan(
     block = 4 * _CHANNELS if in_place and states <= 64 else _CHANNELS
     rates, hidden = scratch(states * block), scratch(states * block)
     steps, drives, y = scratch(block), scratch(block), scratch(block)
-    first, end = share(channels, LANES, part, parts)
-    for number in range((end - first + block - 1) // block):
-        start = first + number * block
+    blocks, item = divide_up(divide_up(channels, LANES * parts) * LANES, block), NO_ITEM
+    while True:
+        item = next_item(claims, part, parts, blocks, item)
+        if item == NO_ITEM:
+            return
+        first, end = share(channels, LANES, item // blocks, parts)
+        start = first + item % blocks * block
         width = min(block, end - start)
+        if width <= 0:
+            continue
         fetch_rows(offset(a_log, start), channels, states, width)
         fetch_rows(offset(skip, start), 0, 1, width)
         fetch_rows(offset(dt_bias, start), 0, 1, width)

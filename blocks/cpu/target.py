@@ -34,6 +34,7 @@ GEMV_PAIRS = 4 if _WIDE else 2  # those that share one reading of the weights, i
 FUSED_ACTIVATIONS = (None, "silu", "relu", "relu2", "gelu_tanh")  # those that a product's epilogue can apply
 SCAN_CHUNK = 16  # tokens; training keeps the state before each such run, and computes the others again
 WORDS = 32  # in a replayed call: the address of the function, then its arguments, each an integer or a pointer
+CLAIM_WORDS = 16  # for each part of a launch in `helping.py`; no two parts then share a cache line
 ENTRY = "blockloom_kernel"  # void (int64 first_part, int64 end_part, int64 *parts_and_arguments)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..attention_op import INPUTS, kernel_arguments
 from ..ops import kernel_op
-from ..runtime import launch
+from ..runtime import CLAIMS, launch
 from ..target import LANES, PANEL, ROWS
 
 
@@ -15,7 +15,7 @@ from ..target import LANES, PANEL, ROWS
 def training_attention(results: list[Tensor], *arguments: Any) -> None:
     """The attended values, and each query's row max and sum."""
     inputs, sizes = kernel_arguments(*arguments)
-    launch(".attention:many_queries", torch.get_num_threads(), *inputs, *results, True, *sizes)
+    launch(".attention:many_queries", torch.get_num_threads(), CLAIMS, *inputs, *results, True, *sizes)
 
 
 @kernel_op(
