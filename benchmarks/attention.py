@@ -34,13 +34,13 @@ def layer_seconds(heads: int, kv_heads: int, size: int, rows: int, tokens: int, 
 @torch.no_grad()
 def main() -> None:
     probes = Probes(torch.float32, torch.device("cpu"), is_quantized=False)
-    print(f"{probes.matmul_rate / 1e9:.0f} GFLOP/s")
     for heads in HEADS:
         for case in CASES:
-            (time, read, operations), bandwidth = layer_seconds(*heads, *case), probes.bandwidth()
-            of_bandwidth, of_rate = read / time / bandwidth, operations / time / probes.matmul_rate
+            (time, read, operations), limits = layer_seconds(*heads, *case), probes.measure()
+            bandwidth, rate = limits.bandwidth, limits.matmul_rate
+            of_bandwidth, of_rate = read / time / bandwidth, operations / time / rate
             print(f"heads {heads!s:13} rows, tokens, context {case!s:15} {time * 1e3:8.3f} ms", end=", ")
-            print(f"{of_bandwidth:4.0%} of {bandwidth / 1e9:.0f} GB/s, {of_rate:4.0%} of the FLOP/s")
+            print(f"{of_bandwidth:4.0%} of {bandwidth / 1e9:.0f} GB/s, {of_rate:4.0%} of {rate / 1e9:.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

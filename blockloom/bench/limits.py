@@ -1,8 +1,10 @@
 """The machine's bandwidth and matmul rate, and the bytes and operations that a model needs at least."""
 
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +18,7 @@ from blockloom.specs import estimate
 from blockloom.specs.sharding.plan import cache_bytes
 
 _STREAMED_BYTES = 2**30  # well beyond any cache
+_ITEMS = 100  # for each thread, in a probe of the arithmetic
 
 
 @dataclass(frozen=True)
@@ -26,51 +29,62 @@ class Limits:
     matmul_rate: float  # operations a second, in the fastest arithmetic that the weights allow
 
 
-def _best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 5) -> float:
-    return min(seconds(work, device) for _ in range(repeats + 1))
+def median_limits(measured: Sequence[Limits]) -> Limits:
+    bandwidths, rates = [each.bandwidth for each in measured], [each.matmul_rate for each in measured]
+    return Limits(statistics.median(bandwidths), statistics.median(rates))
+
+
+class _Probe(NamedTuple):
+    run: Callable[[], object]
+    work: int  # the bytes or operations of a run
+    device: torch.device
+
+    def rate(self) -> float:
+        return self.work / min(seconds(self.run, self.device) for _ in range(2))
 
 
 class Probes:
-    """Measures the limits. A shared machine's bandwidth drifts, so that is measured again beside each timed run."""
+    """Measures the limits. On a shared machine both drift, so they are measured again beside each timed run."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, is_quantized: bool) -> None:
-        self.data = empty_weight((_STREAMED_BYTES // 4 // 4096, 4096), torch.float32, device).fill_(1)
+        data = empty_weight((_STREAMED_BYTES // 4 // 4096, 4096), torch.float32, device).fill_(1)
+        self._reads = [_Probe(read, data.nbytes, device) for read in (data.sum, partial(ops.linear, data[:1], data))]
         size = 1024 if device.type == "cpu" else 8192
         squares = [torch.randn(size, size, device=device).to(kind) for kind in {dtype, torch.float32}]
-        rates = [2 * size**3 / _best_seconds(partial(torch.mm, a, a), device, repeats=2) for a in squares]
+        products = [_Probe(partial(torch.mm, a, a), 2 * size**3, device) for a in squares]
         if device.type == "cpu" and target.SUPPORTED:
-            rates.append(_register_rate(target.BF16_DOT and dtype == torch.bfloat16))
+            products.append(_float_spin(target.BF16_DOT and dtype == torch.bfloat16))
             if is_quantized:
-                rates.append(_integer_rate())
-        self.matmul_rate = max(rates)
+                products.append(_integer_spin())
+        rates = [probe.rate() for probe in products]  # some are emulated, and too slow to be worth repeating
+        self._products = [probe for probe, rate in zip(products, rates, strict=True) if rate > max(rates) / 3]
 
-    def bandwidth(self) -> float:
-        """The better of torch's sum and our own matrix-vector product, each reading the data once."""
-        reads = self.data.sum, partial(ops.linear, self.data[:1], self.data)
-        return self.data.nbytes / min(_best_seconds(read, self.data.device, repeats=1) for read in reads)
+    def measure(self) -> Limits:
+        """The best of each kind of probe."""
+        return Limits(max(probe.rate() for probe in self._reads), max(probe.rate() for probe in self._products))
 
 
-def _register_rate(paired: bool) -> float:
-    """The rate of multiply-adds on data that never leaves the first-level cache. No real product reaches it."""
-    depth, rounds, threads = 96, 20_000, torch.get_num_threads()
+def _float_spin(paired: bool) -> _Probe:
+    """Multiply-adds on data that never leaves the first-level cache. No real product reaches their rate."""
+    depth, rounds, threads = 96, 200, torch.get_num_threads()
     panel = torch.randn(depth * target.PANEL)
     panel = torch.randn(2 * len(panel)).bfloat16().view(torch.int32) if paired else panel
     sink = torch.zeros(threads, target.ROWS * target.PANEL)
-    spin = runtime.bind(
-        f"{__package__}.limits_kernel:spin", threads, panel.view(torch.float32), panel, depth, rounds, sink
-    )
+    arguments = runtime.CLAIMS, panel.view(torch.float32), panel, depth, _ITEMS, rounds, sink
+    spin = runtime.bind(f"{__package__}.limits_kernel:spin", threads, *arguments)
     products = 2 if paired else 1  # a bfloat16 dot product multiplies a pair in each lane
-    return 2 * products * sink.numel() * depth * rounds / _best_seconds(spin, panel.device)
+    return _Probe(spin, 2 * products * sink.numel() * depth * _ITEMS * rounds, sink.device)
 
 
-def _integer_rate() -> float:
+def _integer_spin() -> _Probe:
     """The same for the products of quantised weights."""
-    pairs, depth, rounds, threads = target.INTEGER_TILE, 512, 50_000, torch.get_num_threads()
+    pairs, depth, rounds, threads = target.INTEGER_TILE, 512, 500, torch.get_num_threads()
     sink, weights = torch.zeros(threads, pairs, 2 * target.LANES), torch.zeros(depth, dtype=torch.int8)
     staged, inputs = torch.zeros(depth // 4, 2 * target.LANES), torch.zeros(depth, dtype=torch.int32)
-    arguments = weights, staged, inputs, torch.zeros(pairs, dtype=torch.int64), pairs, depth // target.INT8_GROUP
-    spin = runtime.bind(f"{__package__}.limits_kernel:spin_integers", threads, *arguments, rounds, sink)
-    return 2 * sink.numel() * depth * rounds / _best_seconds(spin, sink.device)
+    arguments = runtime.CLAIMS, weights, staged, inputs, torch.zeros(pairs, dtype=torch.int64)
+    sizes = pairs, depth // target.INT8_GROUP, _ITEMS, rounds
+    spin = runtime.bind(f"{__package__}.limits_kernel:spin_integers", threads, *arguments, *sizes, sink)
+    return _Probe(spin, 2 * sink.numel() * depth * _ITEMS * rounds, sink.device)
 
 
 def decode_bytes(model: Model, rows: int, context: int) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
@@ -15,7 +14,7 @@ from blockloom.specs import load_spec
 from blockloom.specs.loading import SpecSource
 
 from .design import Design
-from .limits import Limits, Probes
+from .limits import Limits, Probes, median_limits
 from .memory import memory_in_use
 from .plan import BenchOptions, Case, Plan
 from .report import Comparison, Report
@@ -90,11 +89,11 @@ def _run(sources: Sequence[tuple[str | None, Source]], plan: Plan) -> list[Repor
         probes = Probes(
             designs[0].model.dtype, designs[0].model.device, any(formats_of(each.engine.model) for each in designs)
         )
-        bandwidths: dict[Case, list[float]] = {}
+        measured: dict[Case, list[Limits]] = {}
         for case in plan.cases:
             plan.progress(f"Timing {case[0]} × {case[1]:,} tokens")
             for _ in range(plan.repeats):
-                bandwidths.setdefault(case, []).append(probes.bandwidth())
+                measured.setdefault(case, []).append(probes.measure())
                 for design in designs:
                     if case in design.cases:
                         design.time(case)
@@ -105,6 +104,6 @@ def _run(sources: Sequence[tuple[str | None, Source]], plan: Plan) -> list[Repor
                     if load in design.loads:
                         design.time_load(load)
 
-    limits = {case: Limits(statistics.median(own), probes.matmul_rate) for case, own in bandwidths.items()}
-    overall = Limits(statistics.median(each for own in bandwidths.values() for each in own), probes.matmul_rate)
+    limits = {case: median_limits(own) for case, own in measured.items()}
+    overall = median_limits([each for own in measured.values() for each in own])
     return [design.report(limits, overall, runtime_bytes) for design in designs]

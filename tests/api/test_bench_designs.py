@@ -20,8 +20,8 @@ QUICK = {"new_tokens": 4, "repeats": 2, "backend": "eager"}
 
 @pytest.fixture(autouse=True)
 def no_probes(monkeypatch):
-    monkeypatch.setattr(limits.Probes, "__init__", lambda self, *_: setattr(self, "matmul_rate", 1e11))
-    monkeypatch.setattr(limits.Probes, "bandwidth", lambda self: 1e10)
+    monkeypatch.setattr(limits.Probes, "__init__", lambda *_: None)
+    monkeypatch.setattr(limits.Probes, "measure", lambda self: limits.Limits(1e10, 1e11))
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from drafts import assert_drafts_change_nothing
 from tiny import mixed_batch, mixture, runner_of, tokens, wired
 
 import blockloom as bl
+from blockloom.bench.limits import Limits
 from blockloom.blocks import linear
 from blockloom.cli import main
 from blockloom.compile.sharding import collectives, launch
@@ -243,7 +244,7 @@ def only_the_first_rank_reads_and_reports(folder):
         generated = command("generate", folder / "text", "-", "-n", 5, "--backend", "eager", "--tensor-parallel", 2)
     verified = command("verify", *TINY, "--length", 6, "--json", "--expert-parallel", 2)
     with mock.patch("blockloom.bench.run.Probes") as probes:
-        probes.return_value = mock.Mock(matmul_rate=1e9, bandwidth=lambda: 1e9)
+        probes.return_value.measure.return_value = Limits(1e9, 1e9)
         sizes = "--context", 4, "--new-tokens", 2, "--repeats", 1
         timed = command("bench", *TINY, *sizes, "--breakdown", "--json", "--tensor-parallel", 2)
     if launch.rank():
