@@ -22,6 +22,7 @@ def _length(value: object) -> object:
 Size = Annotated[int, Field(strict=True, gt=0, le=MAX_SIZE)]
 Length = Annotated[Size, BeforeValidator(_length, Size | Annotated[str, Field(pattern=LENGTH_PATTERN)])]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_SIZE)]
+LengthOrZero = Annotated[Index, BeforeValidator(_length, Index | Annotated[str, Field(pattern=LENGTH_PATTERN)])]
 LayerIndex = Annotated[int, Field(strict=True, ge=-MAX_SIZE, le=MAX_SIZE)]  # -1 is the last layer
 Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..base import Flag, Frozen, Index, Length, Positive, Rate, Size, Text, linear_size, omitted_at
+from ..base import Flag, Frozen, Index, Length, LengthOrZero, Positive, Rate, Size, Text, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide, refuse
 
@@ -100,7 +100,7 @@ class AttentionSpec(BlockSpec):
     """A bias on the output projection; as `bias` if unset."""
     window: Length | None = None
     """A token sees this many tokens, its own and the latest before it. Older ones leave the cache."""
-    sink_tokens: Index = Field(default=0, exclude_if=lambda count: count == 0)
+    sink_tokens: LengthOrZero = Field(default=0, exclude_if=lambda count: count == 0)
     """With a `window`: every token also sees this many tokens at the start of the sequence, which stay in the cache."""
     global_kv_heads: Index = Field(default=0, exclude_if=lambda count: count == 0)
     """With a `window`: the first this many key and value heads, and their query heads, still see the whole sequence."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from ..base import Activation, DtypeName, Flag, Positive, Rate, Size, Weight, linear_size, omitted_at
+from ..base import Activation, DtypeName, Flag, Length, Positive, Rate, Size, Weight, linear_size, omitted_at
 from ..block import BlockSpec, StateSpec, register_spec
 from ..problems import Problem, conflict, must_divide
 
@@ -198,7 +198,7 @@ class SwitchSpec(RoutedSpec):
     """The non-linearity between the projections."""
     gated: Flag = False
     """Multiply the activation by a second projection, as in SwiGLU."""
-    expert_capacity: Size | None = None
+    expert_capacity: Length | None = None
     """The tokens of one row that an expert serves, earliest first; no limit if unset. Generated tokens are exempt."""
     overflow: Literal["identity", "zero"] = "identity"
     """What stands in for the expert when it is full: its input (GPTSAN), or zero (the Switch paper)."""

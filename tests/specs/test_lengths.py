@@ -24,6 +24,12 @@ def test_a_spec_stores_the_number():
     jsonschema.validate(spec.to_dict() | {"learned_positions": "32k"}, json_schema())
 
 
+def test_counts_of_tokens_are_lengths():
+    counts = {"blocks.attn.window": "4k", "blocks.attn.sink_tokens": "1k", "blocks.switch.expert_capacity": "2k"}
+    spec = mixture(counts | {"prefix_lm": False})
+    assert (spec.blocks["attn"].sink_tokens, spec.blocks["switch"].expert_capacity) == (1024, 2048)
+
+
 @pytest.mark.parametrize("text", ["0k", "-1k", "1.5k", "k", "32", "32 k", "32k\n", "٣k", "65M", "9" * 5000 + "k"])
 def test_other_texts_are_refused(text):
     with pytest.raises(bl.SpecError, match="learned_positions"):
