@@ -47,9 +47,8 @@ def design_of(spec: ModelSpec, length: int | None = None) -> str:
     Names, rules and unused blocks don't count, and neither does a default that is written out.
     """
     fields = {name: explicit(_without_idle_limit(spec.blocks[name], length), spec) for name in spec.uses}
-    blocks = {
-        name: digest(own | {"weight_sets": None}) for name, own in fields.items()
-    }  # `describe` says what is shared
+    # Weight sets are left out here, since `describe` says what is shared.
+    blocks = {name: digest(own | {"weight_sets": None}) for name, own in fields.items()}
     first_uses: dict[tuple[str, int], int] = {}  # of each set of weights
 
     def describe(index: int, branch: Branch) -> str:
