@@ -46,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(tree).encode())
         if hub.gated:
             return self.reply(401, error="GatedRepo")
+        if name[0] not in files:
+            return self.reply(404, commit=commit, error="EntryNotFound")
         if self.command == "GET":
             hub.downloads.append(name[0])
             hub.refs["main"] = hub.move_main_to or hub.refs["main"]
