@@ -17,6 +17,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 
+# Or each process that compiles would first spend seconds on trying the C++ compiler with every instruction set.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
 # A shell starts a background job with SIGINT ignored, and then no test could press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

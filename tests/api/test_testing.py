@@ -53,7 +53,13 @@ def test_the_example_block_has_every_property(example):
     check_block("linear_attention", RUNNABLE)
 
 
-def test_a_block_that_lets_pads_into_its_state_is_caught(example, monkeypatch):
+@pytest.fixture
+def brief_shrinking(monkeypatch):
+    """Hypothesis would spend most of a minute on making a failure smaller."""
+    monkeypatch.setattr("hypothesis.internal.conjecture.engine.MAX_SHRINKING_SECONDS", 1)
+
+
+def test_a_block_that_lets_pads_into_its_state_is_caught(example, monkeypatch, brief_shrinking):
     forward = example.forward
 
     def leaky(self, x, state, context):
@@ -64,7 +70,7 @@ def test_a_block_that_lets_pads_into_its_state_is_caught(example, monkeypatch):
         check_block("linear_attention", ["a_padded_row_equals_that_row_alone"], examples=30, num_heads=2)
 
 
-def test_a_tensor_that_is_never_initialised_is_caught(monkeypatch):
+def test_a_tensor_that_is_never_initialised_is_caught(monkeypatch, brief_shrinking):
     monkeypatch.delattr(BLOCKS["mamba"], "reset_parameters")
     with pytest.raises(AssertionError):
         check_block("mamba", ["every_tensor_is_initialised"], examples=1)

@@ -93,6 +93,7 @@ def test_rows_end_at_the_end_token(model, loaded):
     assert loaded.generate(PROMPTS, 9) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
 def test_compiled_programs_give_the_engines_tokens(tmp_path):
     spec = mixture({"num_layers": 2, "spout": None, "schedule.ffn": [{"use": "moe", "layers": [1]}]})

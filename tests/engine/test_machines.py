@@ -31,7 +31,8 @@ assert compiled.allclose(eager, atol=1e-6)
 
 def run(**environment):
     command = [sys.executable, "-c", PROGRAM]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+    as_a_user = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_VEC_ISA_OK"}
+    return subprocess.run(command, env=as_a_user | environment, capture_output=True, text=True, timeout=900)
 
 
 @needs_compiler
