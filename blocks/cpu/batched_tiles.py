@@ -25,6 +25,7 @@ from .simd import (
     WORDS,
     broadcast,
     multiply_add,
+    opaque,
     prefetch,
     primitive,
     read,
@@ -34,7 +35,7 @@ from .simd import (
     transposed,
     write,
 )
-from .target import FLOAT_TILE, INTEGER_TILE, LANES
+from .target import FLOAT_TILE, INTEGER_TILE, LANES, VNNI
 from .tiles import add_pairs
 
 SCALES_AT_ONCE = 8
@@ -128,7 +129,7 @@ def stage(
 
     whole = builder.and_(groups, I64(-(LANES // words)))
     with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES // words)) as (first, _):
-        stage_vector(first, None)
+        stage_vector(opaque(builder, first), None)
     with builder.if_then(builder.icmp_signed("<", whole, groups)):
         stage_vector(whole, builder.mul(builder.sub(groups, whole), I64(words)))
 
@@ -200,7 +201,8 @@ class _Tile:
 
     def add_integers(self, index: ir.Value) -> None:
         builder, operands = self.builder, self.operands
-        self._prefetch_inputs(index)
+        if integers.is_int4(self.work.ahead) or not VNNI:  # a group of int8 is otherwise too quick to hide the cost
+            self._prefetch_inputs(index)
         group = builder.add(self.work.first, index)
         chunk, lane = builder.udiv(group, I64(LANES)), builder.urem(group, I64(LANES))
         start = builder.add(builder.mul(chunk, I64((operands + 2) * LANES)), lane)
@@ -210,6 +212,7 @@ class _Tile:
             for pair, side in self.sums:
                 value = self._input(pair, start, number * LANES)
                 totals[pair, side] = integers.add_products(builder, weights[side], value, totals[pair, side])
+            totals = {key: integers.in_order(builder, total) for key, total in totals.items()}
         weight_scales = self._vectors(self.work.scales, index, 1, 0) if integers.is_int4(self.work.ahead) else None
         for (pair, side), cell in self.sums.items():
             scale = self._input(pair, start, (operands + 1) * LANES)

@@ -100,6 +100,17 @@ def add_products(builder: ir.IRBuilder, weights: ir.Value, inputs: ir.Value, tot
     return reduce(builder.add, parts, total)
 
 
+def in_order(builder: ir.IRBuilder, total: ir.Value) -> ir.Value:
+    """The same total, computed before any later load. It costs no instruction.
+
+    With x86's integer products, LLVM would move all of a tile's loads to its start, and then run out of registers.
+    """
+    if not VNNI and not SUMS_IN_16_BITS:
+        return total
+    constraints = f"={'v' if LANES == 16 else 'x'},0,~{{memory}}"  # in and out in one vector register
+    return builder.asm(ir.FunctionType(total.type, [total.type]), "", constraints, [total], side_effect=True)
+
+
 def to_float(builder: ir.IRBuilder, total: ir.Value, scale: ir.Value) -> ir.Value:
     """A group's `total`, as a float that is still to be multiplied by the input's `scale`."""
     if SUMS_IN_16_BITS:  # see `_two_step_scale`

@@ -93,6 +93,11 @@ def prefetch(builder: Any, address: Any, locality: int) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
 
 
+def opaque(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
+    """The same loop index. LLVM then adds it to each pointer, where it would keep a running copy of every one."""
+    return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [index], side_effect=False)
+
+
 def _lanes_at(builder: Any, pointer: Any, index: Any, element: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(element, LANES).as_pointer())
 
