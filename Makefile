@@ -28,7 +28,7 @@ test: install
 test-slow: install
 	$(PYTEST) -m "slow and not exhaustive"
 
-# The integer products as other processors get them. Run it when you change them; CI has no time for it.
+# The kernels as other processors get them, and each kind compiled alone. Run it when you change those; CI has no time.
 test-exhaustive: install
 	$(PYTEST) -m exhaustive
 

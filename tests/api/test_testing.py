@@ -27,11 +27,23 @@ RUNNABLE = [name for name, property in PROPERTIES.items() if has_compiler() or n
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be replayed")
 
+# CI has no time to compile every kind alone. It takes the main ones that no other test compiles in this way.
+COMPILED_IN_CI = {
+    "compiled_equals_eager": {"mla", "kda", "gated_delta", "mamba2", "short_conv"},
+    "compiled_gradients_equal_the_reference": {"attention", "mla", "short_conv"},
+}
+
+
+def marks(kind, name):
+    if not PROPERTIES[name].compiles:
+        return []
+    return [pytest.mark.slow] if kind in COMPILED_IN_CI[name] else [pytest.mark.slow, pytest.mark.exhaustive]
+
 
 @pytest.mark.parametrize(
     ("kind", "name"),  # an ext block is the mlp's module with other defaults, so it is not compiled a second time
     [
-        pytest.param(kind, name, marks=pytest.mark.slow if PROPERTIES[name].compiles else ())
+        pytest.param(kind, name, marks=marks(kind, name))
         for kind in KINDS
         for name in RUNNABLE
         if kind != "ext" or not PROPERTIES[name].compiles
@@ -49,8 +61,9 @@ def example(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_example_block_has_every_property(example):
-    check_block("linear_attention", RUNNABLE)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks("linear_attention", name)) for name in RUNNABLE])
+def test_the_example_block_has_every_property(example, name):
+    check_block("linear_attention", [name])
 
 
 @pytest.fixture

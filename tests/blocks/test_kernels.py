@@ -201,6 +201,7 @@ def run_python(*arguments, **environment):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(target.LANES <= 8, reason="the other tests already run the narrow kernels")
 def test_the_kernels_for_avx2():
     others = [__file__.replace("test_kernels", name) for name in ("test_training_kernels", "test_row_wise")]

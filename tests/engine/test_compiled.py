@@ -155,7 +155,11 @@ def test_windows_by_head_compile_and_decode_in_one_call():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "quantize", "ffn"), [("bfloat16", "int8", ["switch", "moe"]), ("float16", None, ["moe", None])]
+    ("dtype", "quantize", "ffn"),
+    [
+        ("bfloat16", "int8", ["switch", "moe"]),
+        pytest.param("float16", None, ["moe", None], marks=pytest.mark.exhaustive),
+    ],
 )
 def test_narrow_weights_pass_verification(dtype, quantize, ffn):
     spec = mixture({"num_layers": 2, "blocks.switch.intermediate_size": 40, "schedule.ffn.0.pattern": ffn})
