@@ -28,7 +28,7 @@ test: install
 test-slow: install
 	$(PYTEST) -m "slow and not exhaustive"
 
-# The kernels as other processors get them, and each kind compiled alone. Run it when you change those; CI has no time.
+# What CI has no time for; README.md lists it. Run it when you change those parts, and before a release.
 test-exhaustive: install
 	$(PYTEST) -m exhaustive
 
@@ -38,7 +38,7 @@ test-newest:
 	$(NEWEST)/bin/pip install --quiet --upgrade torch pytest pytest-xdist ".[testing]"
 	$(NEWEST)/bin/pytest --numprocesses 2 --dist loadgroup -o pythonpath=tests/support \
 	    tests/blocks/test_torch_internals.py tests/compile/test_replay.py tests/engine/test_compiled.py::TestOneMixture \
-	    tests/engine/test_machines.py
+	    tests/engine/test_machines.py -k "not four_graphs and not verify_drafts"
 
 lint: install
 	$(BIN)/ruff check .

@@ -28,7 +28,11 @@ def program(page):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=() if page.stem == "README" else pytest.mark.slow) for page in PAGES if program(page)],
+    ids=lambda page: page.stem,
+)
 def test_examples_run(page, tmp_path):
     for name in ("examples", "tests", "LICENSE"):
         (tmp_path / name).symlink_to(ROOT / name)

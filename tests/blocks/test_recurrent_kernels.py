@@ -136,6 +136,7 @@ def test_a_convolution_of_pieces_equals_the_reference(counts, taps, groups, size
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not target.X86, reason="needs an x86 processor")
 def test_the_other_vector_width(tmp_path):
     """With AVX-512, the kernels for AVX2. With AVX2, those for AVX-512, whose vectors LLVM then splits in two."""

@@ -94,6 +94,7 @@ def test_rows_end_at_the_end_token(model, loaded):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not has_compiler(), reason="needs a C++ compiler")
 def test_compiled_programs_give_the_engines_tokens(tmp_path):
     spec = mixture({"num_layers": 2, "spout": None, "schedule.ffn": [{"use": "moe", "layers": [1]}]})

@@ -76,6 +76,8 @@ def test_two_ranks_equal_one_process_and_end_together(folder, two):
     assert "Traceback" not in errors
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_ranks_under_torchrun_split_tensors_and_experts(folder):
     address = "--master-addr", "127.0.0.1", "--master-port", free_port()
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "4", *address, ranks.__file__]

@@ -126,6 +126,7 @@ CHOSEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=1, phases=[Phase.generate])
 @given(data=st.data())
