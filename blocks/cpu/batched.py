@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .batched_tiles import SCALES_AT_ONCE, group_sizes, multiply_staged, stage, transpose_scales
 from .epilogue import Epilogue, columns, fetch_outputs, finish
-from .helping import NO_ITEM, next_item
+from .helping import NO_ITEM, blocks_per_part, next_item
 from .integers import has_group_scales
 from .matmul import sorted_pairs
 from .simd import Pointer, divide_up, fetch, kernel, load, offset, per_line, scratch, share, total
@@ -26,7 +26,7 @@ class Runs(NamedTuple):
     scales: Pointer  # that row's, for int4
     groups: int  # in a row
     apart: int  # the rows from the first run to the second; zero if there is no second
-    upcoming: int  # the rows from these two runs to the next two, which are prefetched meanwhile
+    upcoming: int  # the rows from these two runs to the next two, which are prefetched meanwhile; negative when helping
     expert: int
     output: int  # the first one's first
     outputs: int  # from there to the end of the thread's share
@@ -68,7 +68,7 @@ def multiply(
     memory, groups = Scratch(staged, scratch(_STAGED_VECTORS * LANES // 8), sums), k // depth
     stride, scale_stride = groups * elements, groups if has_group_scales(w) else 0
     width, apart = 2 * LANES // halves, outputs if halves == 2 else LANES
-    per_pass, items = divide_up(divide_up(outputs, LANES * parts) * LANES, width), 0
+    per_pass, items = blocks_per_part(outputs, width, parts), 0
     for expert in range(experts):
         items += _passes(plan, expert) * per_pass
 

@@ -10,8 +10,8 @@ taken, and the threads that have left it. The second to leave sets both to zero,
 
 from llvmlite import ir
 
-from .simd import I64, INT, Pointer, kernel, offset, primitive
-from .target import CLAIM_WORDS
+from .simd import I64, INT, Pointer, divide_up, kernel, offset, primitive
+from .target import CLAIM_WORDS, LANES
 
 NO_ITEM = -1
 
@@ -20,6 +20,12 @@ NO_ITEM = -1
 def increment(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     """Add one atomically, and return the old value."""
     return builder.atomic_rmw("add", counter, I64(1), "acq_rel")
+
+
+@kernel
+def blocks_per_part(count: int, block: int, parts: int) -> int:
+    """The blocks that cover the largest `share(count, LANES, part, parts)`. A smaller share may end in an empty one."""
+    return divide_up(divide_up(count, LANES * parts) * LANES, block)
 
 
 @kernel

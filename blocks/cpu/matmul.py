@@ -12,8 +12,8 @@ The `plan` is an array of four parts:
 """
 
 from .epilogue import Epilogue, columns, finish
-from .helping import NO_ITEM, next_item
-from .simd import Pointer, divide_up, kernel, load, offset, scratch, share, splat, store
+from .helping import NO_ITEM, blocks_per_part, next_item
+from .simd import Pointer, kernel, load, offset, scratch, share, splat, store
 from .target import GEMV_STREAMS, LANES, PANEL, ROWS
 from .target import PANEL_BLOCK_ROWS as BLOCK_ROWS
 from .tiles import dot_tile, load_words, outer_tile, per_word, transpose
@@ -202,7 +202,7 @@ def multiply(
     epilogue, order, values_per_word = Epilogue(*last), sorted_pairs(plan, experts)[0], per_word(panels)
     block, squares = scratch(BLOCK_ROWS * _STRIDE), scratch(2 * LANES * LANES)
     half_rows, own = BLOCK_ROWS // epilogue.halves, offset(partial, part * plan[2 * experts + 1] * BLOCK_ROWS * PANEL)
-    blocks, item = divide_up(divide_up(epilogue.outputs, LANES * parts) * LANES, half_rows), NO_ITEM
+    blocks, item = blocks_per_part(epilogue.outputs, half_rows, parts), NO_ITEM
     while True:
         item = next_item(claims, part, parts, experts * blocks, item)
         if item == NO_ITEM:

@@ -1,8 +1,8 @@
 """The selective scan, fused with its softplus, skip and gate. Channels lie along the lanes, and threads split them."""
 
 from .functions import exp, softplus
-from .helping import NO_ITEM, next_item
-from .simd import LOG2_E, Pointer, divide_up, exp2, fetch, kernel, load, offset, scratch, share, store
+from .helping import NO_ITEM, blocks_per_part, next_item
+from .simd import LOG2_E, Pointer, exp2, fetch, kernel, load, offset, scratch, share, store
 from .small_matrices import copy_rows, fetch_rows, fill_zeros
 from .target import LANES, SCAN_CHUNK
 
@@ -43,7 +43,7 @@ def scan(
     block = 4 * _CHANNELS if in_place and states <= 64 else _CHANNELS
     rates, hidden = scratch(states * block), scratch(states * block)
     steps, drives, y = scratch(block), scratch(block), scratch(block)
-    blocks, item = divide_up(divide_up(channels, LANES * parts) * LANES, block), NO_ITEM
+    blocks, item = blocks_per_part(channels, block, parts), NO_ITEM
     while True:
         item = next_item(claims, part, parts, blocks, item)
         if item == NO_ITEM:
